@@ -92,7 +92,7 @@ def main(model: str = DEFAULT_MODEL, *flags: str) -> None:
     table = Table("", "Wall s", "CPU s", "Peak GB", title=" ".join([model, *flags]))
     with tempfile.TemporaryDirectory() as scratch:
         # In a process of its own: a child's peak memory starts from its parent's.
-        fetch = "from clikart_builder.source import resolve as fetch"
+        fetch = "from clikart_builder.sources.find import resolve as fetch"
         if model == "1b-shaped":
             model = str(Path(scratch, "model"))
             fetch = "from benchmarks.commands import write_1b_shaped as fetch"

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models
 
-from clikart_plugins.attention import KernelAttention
-from clikart_plugins.params import AttentionParams
-from clikart_plugins.variant import TARGETS
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.variant import TARGETS
 from clikart_trt import Engine, KVCache, LayerSpec, Runtime, SamplingParams
 from clikart_trt.backends.graphed import GraphedBackend
-from clikart_trt.manifest import Limits
+from clikart_trt.specs import Limits
 
 VOCAB, GROUP = 32, 16
 LLAMA = AttentionParams(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5)

@@ -19,7 +19,7 @@ import openai
 import psutil
 
 from clikart_trt import Engine, Runtime
-from clikart_trt.bench import WORKLOADS, Job, make_jobs
+from clikart_trt.cli.bench_workloads import WORKLOADS, Job, make_jobs
 
 WARM_UP = [Job([0, 0], 3)]
 

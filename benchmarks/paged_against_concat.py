@@ -27,7 +27,7 @@ from transformers import (
 
 from clikart_builder import build
 from clikart_trt import KVSpecOptions, Runtime
-from clikart_trt.bench import WORKLOADS, Job, make_jobs, warm_up
+from clikart_trt.cli.bench_workloads import WORKLOADS, Job, make_jobs, warm_up
 
 CONTEXT = 1024
 Outputs = list[list[int]]

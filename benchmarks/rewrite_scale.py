@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from clikart_builder.analysis import analyze
 from clikart_builder.graph.edit import FLOAT, INT32, INT64, extract, make_node, op
-from clikart_builder.source import resolve
+from clikart_builder.layouts.analysis import analyze
+from clikart_builder.sources.find import resolve
 
 VOCAB = 128_256
 

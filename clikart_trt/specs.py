@@ -1,16 +1,18 @@
 """The ranges that an engine is built for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Literal
 
-from clikart_plugins.errors import ClikartError
+from clikart_plugins.errors import ClikartError as ClikartError
 
 Layout = Literal["paged", "continuous", "concat"]
 Shape = tuple[int, ...]
 Range = tuple[int, int, int]
 """Min, opt and max."""
+HEAD_ROWS = 256
+"""Scratch and logits grow with rows times vocabulary: at 128k, by 0.8 MB a row."""
 
 
 class SpecError(ClikartError, ValueError):
@@ -61,6 +63,21 @@ class KVSpecOptions:
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_sequences: int
+    max_seq_len: int
+    max_tokens: int
+    """New tokens in one step, over all its sequences."""
+    block_size: int = 16
+    max_rows: int = 0
+    """Tokens that go through the vocabulary projection at once, on a GPU. 0 takes the default."""
+
+    def __post_init__(self) -> None:
+        rows = max(self.max_sequences, min(self.max_tokens, HEAD_ROWS))
+        object.__setattr__(self, "max_rows", self.max_rows or rows)
+
+
 @dataclass(frozen=True)
 class ShapeProfile:
     """One input's smallest and largest shape, and the shape that TensorRT specializes for."""
@@ -92,3 +109,28 @@ class Profile:
     """The same ranges as shapes of the whole model's inputs."""
     values: dict[str, Range] = field(default_factory=dict)
     """The range of each input that holds a length, for when TensorRT computes shapes from it."""
+
+    @property
+    def batch(self) -> int:
+        """The most sequences that it takes."""
+        return (self.dims.get("sequences") or self.dims["batch"])[2]
+
+    def outside(self, sizes: Mapping[str, int]) -> str | None:
+        """Which of these dimensions' sizes it does not take. None if it takes them all."""
+        for dim, size in sizes.items():
+            low, _, high = self.dims[dim]
+            if not low <= size <= high:
+                return f"{dim} from {low} to {high}, not {size}"
+        return None
+
+
+def choose_profile(profiles: Sequence[Profile], sizes: Mapping[str, int]) -> int:
+    """The index of the profile for a step: a decode one if possible, for the smallest batch."""
+    fitting = [i for i, profile in enumerate(profiles) if profile.outside(sizes) is None]
+    if not fitting:
+        faults = (f"{p.kind} profile {i} takes {p.outside(sizes)}" for i, p in enumerate(profiles))
+        raise SpecError(
+            f"The step is outside every profile of the engine: {'; '.join(faults)}. "
+            "Take a smaller step, or build with a wider --batch, --past-len or --max-tokens."
+        )
+    return min(fitting, key=lambda i: (profiles[i].kind != "decode", profiles[i].batch))

@@ -3,7 +3,7 @@
     python samples/transformers_runtime.py HuggingFaceTB/SmolLM2-135M-Instruct "Hello, my name is"
 
 The model keeps its dense layers. Its attention is ours, so it takes packed ragged batches, and on
-a GPU its decode steps replay as CUDA graphs. This suits Llama-like models: rotary positions, and
+a GPU its steps replay as CUDA graphs. This suits Llama-like models: rotary positions, and
 perhaps a sliding window.
 """
 
@@ -12,13 +12,13 @@ import argparse
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from clikart_plugins.attention import KernelAttention
-from clikart_plugins.op import Attention
-from clikart_plugins.params import AttentionParams
-from clikart_plugins.reference import ReferenceAttention
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import ReferenceAttention
+from clikart_plugins.ops.base import Executor
 from clikart_trt import KVCache, LayerSpec, Runtime, SamplingParams
 from clikart_trt.backends.graphed import GraphedBackend, StepTensors
-from clikart_trt.manifest import Limits
+from clikart_trt.specs import Limits
 
 
 def packed_attention(
@@ -28,7 +28,7 @@ def packed_attention(
     value: torch.Tensor,
     mask: None,
     *,
-    clikart: Attention | list[AttentionParams],
+    clikart: Executor | list[AttentionParams],
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.attention.cases import Case
 from benchmarks.attention.peers import PEERS
-from clikart_plugins.attention import KernelAttention
+from clikart_plugins.ops.attention.kernel import KernelAttention
 from tests.support.attention_problem import Problem, layer
 
 OURS, OURS_FP8 = "ours", "ours-fp8"

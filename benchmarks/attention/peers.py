@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from clikart_plugins.planning.balance import ragged
+from clikart_plugins.ops.attention.planning.balance import ragged
 from tests.support.attention_problem import scattered_indices
 
 FLEX_PAGE = 128  # its blocks are its tiles, and smaller ones are much slower

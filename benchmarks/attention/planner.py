@@ -5,7 +5,7 @@ import timeit
 import numpy as np
 
 from benchmarks.attention.cases import LLAMA_8B, K, decode, mixed, prefill, shared_prefix
-from clikart_plugins.planning import Planner
+from clikart_plugins.ops.attention.planning import Planner
 from tests.support.attention_problem import scattered_indices
 
 CASES = [

@@ -17,6 +17,11 @@ class SourceError(ClikartError):
     """A model that cannot be found, read or exported."""
 
 
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The weights that transformers would load from `folder`."""
+    return sorted(folder.glob("[!.]*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():

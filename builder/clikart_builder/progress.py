@@ -1,6 +1,5 @@
 """What a build tells the user, on standard error."""
 
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.filesize import decimal
 
-from clikart_builder.analysis import Analysis
+from clikart_builder.layouts.analysis import Analysis
+from clikart_trt.bundle.manifest import values_per_token
 
 
 class Progress:
@@ -46,10 +46,7 @@ class Progress:
         weights = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         floats = sum(t.nbytes for t in tensors if t is not None and t.dtype.is_floating_point())
         on_gpu = weights if dtype == "float32" else weights - floats // 2
-        per_token = 2 * sum(
-            math.prod(dim for dim in tensor.dims if isinstance(dim, int))
-            for tensor in signature.having("key", "value")
-        )
+        per_token = 2 * values_per_token(analysis.layout, signature, analysis.ops)
         cache = per_token * limits.max_sequences * limits.max_seq_len
         self.say(
             f"Memory estimate: the build needs up to {decimal(2 * weights + 10**9)} of RAM. A GPU "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,11 +24,18 @@ class PackedBatch(NamedTuple):
     indices: StepIndices
 
 
-class Backend(Protocol):
-    """Runs the packed graph. It is made from a bundle and the runtime's `Attention`."""
+class Backend(ABC):
+    """Runs a model's program over its cache."""
 
+    has_buckets = False
+    """Whether `warm_up` has anything to do."""
+
+    @abstractmethod
     def forward(self, batch: PackedBatch) -> torch.Tensor:
         """Plans and runs the step, on the current stream.
 
         Returns `[N, vocab]` float32 logits on the cache's device, valid until the next call.
         """
+
+    def warm_up(self, batch: PackedBatch, *, largest_only: bool = False) -> None:  # noqa: B027
+        """Runs a small step at each size to which steps of its kind, decode or not, are padded."""

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.support import OLDEST_ARCHITECTURE
 
 TENSORRT = "tensorrt"
 RTX = "tensorrt-rtx"
@@ -17,7 +18,6 @@ MODULES = {TENSORRT: "tensorrt", RTX: "tensorrt_rtx"}
 INSTALL = {TENSORRT: "pip install 'tensorrt>=10.16,<12'", RTX: "pip install 'tensorrt-rtx>=1.7,<2'"}
 # What TensorRT-RTX can target, less SM 75, which has no `cp.async` for our kernels.
 RTX_TARGETS = (80, 86, 89, 120, 121)
-TENSORRT_LOWEST_SM = 75
 
 
 class BackendError(ClikartError):
@@ -84,8 +84,8 @@ def obstacle(backend: str) -> str | None:
             "This host has an NVIDIA GPU, but the installed torch cannot use it. "
             "Install a CUDA 13 build of torch, with a driver of release 580 or later."
         )
-    if gpu.sm < TENSORRT_LOWEST_SM:
-        return f"No TensorRT that we support runs on the {gpu}."
+    if gpu.sm < OLDEST_ARCHITECTURE:
+        return f"A GPU must have compute capability 8.0 or later, and this one is the {gpu}."
     if backend == RTX and gpu.sm not in RTX_TARGETS:
         return (
             f"TensorRT-RTX does not support the {gpu}. Install full TensorRT "

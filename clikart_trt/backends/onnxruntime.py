@@ -1,4 +1,4 @@
-"""The CPU backend: onnxruntime runs the pieces between attention ops."""
+"""The CPU backend: onnxruntime runs the dense graphs between the ops."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import onnxruntime as ort
 import torch
 
-from clikart_trt.backends.liveness import spent_after
-from clikart_trt.packed import INPUT_IDS, LOGIT_ROWS, LOGITS, POSITION_IDS, attention_names
+from clikart_trt.backends.base import Backend, PackedBatch
+from clikart_trt.backends.program import ProgramLoop, Tensors, load_stages
+from clikart_trt.bundle.program import INPUT_IDS, LOGIT_ROWS, LOGITS, POSITION_IDS
 
 if TYPE_CHECKING:
-    from clikart_plugins.op import Attention
-    from clikart_trt.backends.base import PackedBatch
+    from clikart_plugins.ops.executors import Executors
     from clikart_trt.bundle import Bundle
 
 
@@ -76,7 +75,7 @@ class Session:
         self.inputs = [tensor.name for tensor in self._session.get_inputs()]
         self.outputs = [tensor.name for tensor in self._session.get_outputs()]
 
-    def run(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Reads the inputs and fills the outputs in place. All are contiguous and named."""
         binding = self._session.io_binding()
         for name in self.inputs:
@@ -86,34 +85,32 @@ class Session:
             binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         self._session.run_with_iobinding(binding)
 
-    def compute(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Like `run`, but into new arrays."""
-        results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
-        return dict(zip(self.outputs, results, strict=True))
+    def run(self, tensors: Tensors) -> None:
+        """As a `Stage`, into new tensors."""
+        feeds = {name: tensors[name].numpy() for name in self.inputs}
+        results = map(torch.from_numpy, self._session.run(self.outputs, feeds))
+        tensors.update(zip(self.outputs, results, strict=True))
 
 
-class OnnxRuntimeBackend:
-    def __init__(self, bundle: Bundle, attention: Attention) -> None:
-        files = bundle.manifest.artifacts["onnxruntime"].files
-        self._pieces = [Session(bundle.file(name)) for name in files]
-        self._attention = attention
-        self._names = [attention_names(layer) for layer in range(len(files) - 1)]
-        self._spent_after = spent_after(self._pieces)
+class OnnxRuntimeBackend(Backend):
+    def __init__(self, bundle: Bundle, executors: Executors) -> None:
+        program = bundle.manifest.artifacts["onnxruntime"].program
+        stages = load_stages(
+            program,
+            lambda file: Session(bundle.file(file)),
+            executors,
+            lambda name, shape, dtype: torch.empty(shape, dtype=dtype),
+        )
+        self._loop = ProgramLoop(stages, program.outputs)
+        self._executors = executors
 
     @_no_spinning_torch_threads()
     def forward(self, batch: PackedBatch) -> torch.Tensor:
-        self._attention.plan(batch.indices)
-        values = {
-            INPUT_IDS: batch.input_ids.numpy(),
-            POSITION_IDS: batch.positions,
-            LOGIT_ROWS: batch.logit_rows,
+        self._executors.plan(batch.indices)
+        tensors = {
+            INPUT_IDS: batch.input_ids,
+            POSITION_IDS: torch.from_numpy(batch.positions),
+            LOGIT_ROWS: torch.from_numpy(batch.logit_rows),
         }
-        for layer, names in enumerate(self._names):
-            values |= self._pieces[layer].compute(values)
-            q, k, v = (torch.from_numpy(values[name]) for name in names[:3])
-            out = torch.empty_like(q)
-            self._attention.run(layer, q, k, v, out)
-            values[names.out] = out.numpy()
-            for name in self._spent_after[layer]:
-                del values[name]
-        return torch.from_numpy(self._pieces[-1].compute(values)[LOGITS])
+        self._loop.run(tensors)
+        return tensors[LOGITS]

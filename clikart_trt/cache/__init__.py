@@ -1,12 +1,15 @@
 """The KV cache: its memory, its bookkeeping and the indices of each step."""
 
-from clikart_trt.cache.errors import CacheError, CacheFullError
+from clikart_plugins.errors import CacheError, CacheFullError
+from clikart_plugins.indices import StepIndices
+from clikart_plugins.state import LayerSpec
+from clikart_trt.cache.base import Cache
+from clikart_trt.cache.host.stats import CacheStats, GroupStats
 from clikart_trt.cache.kv_cache import KVCache
-from clikart_trt.cache.layers import LayerSpec
 from clikart_trt.cache.snapshot import LayerSnapshot, Snapshot
-from clikart_trt.cache.stats import CacheStats, GroupStats
 
 __all__ = [
+    "Cache",
     "CacheError",
     "CacheFullError",
     "CacheStats",
@@ -15,4 +18,5 @@ __all__ = [
     "LayerSnapshot",
     "LayerSpec",
     "Snapshot",
+    "StepIndices",
 ]

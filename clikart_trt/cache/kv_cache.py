@@ -6,34 +6,36 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from math import isfinite
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from clikart_plugins.errors import CacheError, require_whole
 from clikart_plugins.indices import StepIndices
-from clikart_plugins.op import LayerPool
-from clikart_trt.cache.allocator import QUIET, Allocator
-from clikart_trt.cache.arena import Arena, budget
-from clikart_trt.cache.arrays import Ints
-from clikart_trt.cache.digests import TokenLog, block_digests, root_digest
-from clikart_trt.cache.errors import CacheError, require_whole
-from clikart_trt.cache.layers import LayerSpec, row_groups
-from clikart_trt.cache.sequences import Pending, Sequences, require_shorter
+from clikart_plugins.state import LayerPool, LayerSpec, group_layers
+from clikart_trt.cache.base import Cache, EncoderOutputs
+from clikart_trt.cache.device.memory import allocate, budget, copy_pages
+from clikart_trt.cache.device.step_buffer import StepBuffer
+from clikart_trt.cache.device.transfer import read_row, write_row
+from clikart_trt.cache.host.allocator import NO_CHANGE, Allocator
+from clikart_trt.cache.host.arena import Arena
+from clikart_trt.cache.host.arrays import Ints
+from clikart_trt.cache.host.digests import TokenLog, block_digests, root_digest
+from clikart_trt.cache.host.groups import row_groups
+from clikart_trt.cache.host.pages import PagePool
+from clikart_trt.cache.host.sequences import Pending, require_shorter
+from clikart_trt.cache.host.stats import CacheStats, check_tables, group_stats
 from clikart_trt.cache.snapshot import FP8, Scales, Snapshot, fp8_scale
-from clikart_trt.cache.stats import CacheStats, check_tables, group_stats
-from clikart_trt.cache.step_buffer import StepBuffer
-from clikart_trt.cache.transfer import read_row, write_row
-
-if TYPE_CHECKING:
-    from transformers import DynamicCache
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, FP8)
 
 
-class KVCache:
+class KVCache(Cache):
     """Keys and values of many sequences, for every layer of one model.
 
     Give at most one budget: `num_blocks` blocks of all layers, `memory_bytes`, or `memory_fraction`
@@ -66,16 +68,11 @@ class KVCache:
         prefix_reuse: bool = True,
         fingerprint: str = "",
     ) -> None:
-        self._sequences = Sequences(max_sequences, max_seq_len)
+        super().__init__(layers, max_sequences, max_seq_len, dtype, _device(device))
         require_whole("block_size", block_size, 1)
         if dtype not in DTYPES:
             raise CacheError(f"A cache's dtype is one of {DTYPES}, not {dtype}.")
-        self.layers = tuple(layers)
-        self.max_sequences = max_sequences
-        self.max_seq_len = max_seq_len
         self.block_size = block_size
-        self.device = _device(device)
-        self.dtype = dtype
         self.prefix_reuse = prefix_reuse
         self.fingerprint = fingerprint
 
@@ -91,19 +88,25 @@ class KVCache:
             memory_fraction=memory_fraction,
             reserve_bytes=reserve_bytes,
         )
-        self._arena = Arena(groups, capacity, self.device, block_size, max_seq_len)
+        self._memory = allocate(groups, capacity, self.device)
+        page_pools = [
+            PagePool(group, len(raw), block_size, partial(copy_pages, raw))
+            for group, raw in zip(groups, self._memory, strict=True)
+        ]
+        self._arena = Arena(capacity, page_pools, max_seq_len)
         self._allocator = Allocator(self._arena, self._sequences.lengths, max_seq_len, block_size)
         self._tables = self._allocator.tables
-        self._buffer = StepBuffer(self._tables, max_sequences, self.device)
+        self._buffer = StepBuffer(
+            self._tables, group_layers(self.layers), max_sequences, self.device
+        )
         self._log = TokenLog(max_sequences, max_seq_len, block_size)
-        self._pending: Pending | None = None
-        self._allocation = QUIET
+        self._allocation = NO_CHANGE
         self._offloaded: dict[int, Snapshot] = {}
         self._prefix_counts: Counter[str] = Counter()
 
         pools = {}
         for g, table in enumerate(self._tables):
-            for layer, pages in zip(table.group.layers, table.pool.raw.unbind(1), strict=True):
+            for layer, pages in zip(table.group.layers, self._memory[g].unbind(1), strict=True):
                 keys, values = pages.view(dtype).unbind(1)
                 indices = self._buffer.buffers[g]
                 pools[layer] = LayerPool(keys, values, g, indices, *self._scales[layer])
@@ -111,12 +114,14 @@ class KVCache:
 
     # Sequences
 
-    def add_sequence(self, prompt: Ints | None = None, *, salt: str | bytes | None = None) -> int:
-        """A new handle. The sequence starts with the longest cached prefix of `prompt` that leaves
-        a token to compute, so feed it `prompt[cache.length(handle):]`.
-
-        Only sequences with the same `salt` reuse one another's keys.
-        """
+    def add_sequence(
+        self,
+        prompt: Ints | None = None,
+        *,
+        salt: str | bytes | None = None,
+        encoder: EncoderOutputs | None = None,
+    ) -> int:
+        _refuse_encoder(encoder)
         tokens, root = self._sequences.checked_prompt(prompt), root_digest(salt)
         self._sequences.require_row()
         handle = self._sequences.new_handle()
@@ -136,13 +141,9 @@ class KVCache:
         return handle
 
     def length(self, handle: int) -> int:
-        """Tokens so far, those of a pending step included."""
         if handle in self._offloaded:
             return self._offloaded[handle].length
-        return int(self._sequences.lengths[self._sequences.row(handle)])
-
-    def lengths(self, handles: Ints) -> np.ndarray:
-        return self._sequences.lengths[self._sequences.rows(handles)]
+        return super().length(handle)
 
     def fork(self, handle: int) -> int:
         """A new sequence that shares all of this one's blocks until one of the two writes."""
@@ -158,7 +159,6 @@ class KVCache:
         return child
 
     def truncate(self, handle: int, length: int) -> None:
-        """Keeps the first `length` tokens. Under a window, the last step's can always go."""
         current = self.length(handle)
         require_shorter(length, current)
         if snapshot := self._offloaded.get(handle):
@@ -173,10 +173,7 @@ class KVCache:
             self._shorten(row, length)
 
     def free(self, handle: int) -> None:
-        """Ends a sequence. Its committed blocks stay reusable until their memory is needed.
-
-        If it is in a pending step it drops out of that step, which stays pending for the others.
-        """
+        """Its committed blocks stay reusable until their memory is needed."""
         if self._offloaded.pop(handle, None):
             self._sequences.away.remove(handle)
             return
@@ -198,7 +195,7 @@ class KVCache:
     def _require_keys(self, handle: int, length: int, starts: list[int]) -> None:
         for table, start in zip(self._tables, starts, strict=True):
             spec = table.group.spec
-            if length and spec.window and start > spec.first_needed(length):
+            if spec.window and not spec.can_rewind(length, start):
                 raise CacheError(
                     f"Cannot truncate sequence {handle} to {length} tokens: a window of "
                     f"{spec.window} has released its keys before position {start}. It can keep "
@@ -214,15 +211,9 @@ class KVCache:
     def prepare_step(
         self, handles: Ints, counts: Ints, token_ids: Ints | None = None
     ) -> StepIndices:
-        """Makes room for `counts[i]` new tokens of `handles[i]`, and advances the lengths.
-
-        Commits the step before. `token_ids` are the new tokens end to end; without them, here or
-        at `commit`, these sequences' later blocks are not reused. The result is valid until the
-        next call.
-        """
         step = self._sequences.step(handles, counts)
         ids = step.checked_ids(token_ids)
-        allocation = self._allocator.plan(step)
+        allocation = self._allocator.propose(step)
         if not allocation.fits:
             raise self._arena.full("The step", allocation.needed_bytes)
         self.commit()
@@ -231,19 +222,12 @@ class KVCache:
             self._buffer.forget()
         self._sequences.lengths[step.rows] = step.new
         self._pending, self._allocation = Pending(step, ids), allocation
-        return self._buffer.fill(step, allocation.busy, allocation.plans)
+        return self._buffer.fill(step, allocation.busy, allocation.changes)
 
     def fits(self, handles: Ints, counts: Ints) -> bool:
-        """Whether `prepare_step` would find the memory. Changes nothing."""
-        return self._allocator.plan(self._sequences.step(handles, counts)).fits
-
-    @property
-    def positions(self) -> np.ndarray:
-        """`[T]` int32: the position of each token of the pending step."""
-        return Pending.positions_of(self._pending)
+        return self._allocator.propose(self._sequences.step(handles, counts)).fits
 
     def commit(self, token_ids: Ints | None = None) -> None:
-        """Records that the pending step ran, which makes the blocks that it filled reusable."""
         pending = self._pending
         if not pending:
             return
@@ -258,30 +242,23 @@ class KVCache:
         self._allocator.publish(*self._log.append(step, ids))
 
     def rollback(self) -> None:
-        """Undoes the pending step, whatever part of it ran."""
         pending, self._pending = self._pending, None
         if pending:
             self._allocator.undo(self._allocation, pending.alive())
             pending.rewind(self._sequences.lengths)
             self._buffer.forget()
 
-    def _settle(self, row: int) -> None:
-        """Building on a row's pending tokens says that their step ran."""
-        if self._pending and self._pending.holds(row):
-            self.commit()
-
     # Out of the pool and back
 
     def snapshot(self, handle: int) -> Snapshot:
-        """A copy of the sequence in host memory."""
         if handle in self._offloaded:
             return self._offloaded[handle]
         row, length = self._sequences.row(handle), self.length(handle)
         self._settle(row)
         layers = {}
-        for table in self._tables:
-            layers.update(read_row(table, row, length, self.dtype, self._scales))
-        ordered = tuple(layers[layer] for layer in range(len(self.layers)))
+        for raw, table in zip(self._memory, self._tables, strict=True):
+            layers.update(read_row(raw, table, row, length, self.dtype, self._scales))
+        ordered = tuple(replace(layers[i], unpadded=s.unpadded) for i, s in enumerate(self.layers))
         return Snapshot(length, ordered, self._log.tokens(row), self._log.root(row))
 
     def offload(self, handle: int) -> None:
@@ -294,7 +271,7 @@ class KVCache:
     def restore(self, handle: int) -> None:
         """Brings an offloaded sequence back, sharing the blocks that are still cached."""
         if self.is_offloaded(handle):
-            self._admit(self._offloaded[handle], handle)
+            self._admit(self._offloaded[handle], handle=handle)
             del self._offloaded[handle]
             self._sequences.away.remove(handle)
 
@@ -310,25 +287,19 @@ class KVCache:
         """A new sequence from a file that a cache of this model saved, in any layout or dtype."""
         return self._admit(Snapshot.load(Path(path), self.fingerprint))
 
-    def to_past_key_values(self, handle: int, dtype: torch.dtype | None = None) -> DynamicCache:
-        """A copy for transformers, on the cache's device. FP8 comes as float32 unless told."""
-        dtype = dtype or (torch.float32 if self.dtype == FP8 else self.dtype)
-        return self.snapshot(handle).to_past_key_values(self.layers, dtype, self.device)
-
-    def from_past_key_values(
-        self, past: Any, token_ids: Ints | None = None, *, salt: str | bytes | None = None
-    ) -> int:
-        """A new sequence from transformers' cache of one sequence. With its `token_ids`, other
-        prompts may reuse it."""
-        ids = None if token_ids is None else self._sequences.checked_prompt(token_ids)
-        return self._admit(Snapshot.from_past_key_values(past, self.layers, ids, root_digest(salt)))
-
     def _keep_away(self, handle: int, snapshot: Snapshot) -> int:
         self._offloaded[handle] = snapshot
         self._sequences.away.add(handle)
         return handle
 
-    def _admit(self, snapshot: Snapshot, handle: int | None = None) -> int:
+    def _admit(
+        self,
+        snapshot: Snapshot,
+        *,
+        encoder: EncoderOutputs | None = None,
+        handle: int | None = None,
+    ) -> int:
+        _refuse_encoder(encoder)
         snapshot.require_suits(self.layers, self.max_seq_len)
         self._sequences.require_row()
         length, root = snapshot.length, snapshot.root
@@ -345,8 +316,10 @@ class KVCache:
         for table, start, held in zip(self._tables, starts, pages, strict=True):
             table.attach(row, start, held)
         try:
-            for table, wanted in zip(self._tables, new, strict=True):
-                write_row(table, row, length, snapshot.layers, wanted, self.dtype, self._scales)
+            for raw, table, wanted in zip(self._memory, self._tables, new, strict=True):
+                write_row(
+                    raw, table, row, length, snapshot.layers, wanted, self.dtype, self._scales
+                )
         except BaseException:  # The device may have no room for the copy's temporary.
             self._shorten(row, 0)
             self._sequences.unseat(handle)
@@ -363,15 +336,9 @@ class KVCache:
 
     @property
     def free_bytes(self) -> int:
-        """Reusable prefixes count as free."""
         return self._arena.free_bytes
 
-    @property
-    def free_sequences(self) -> int:
-        return len(self._sequences.free_rows)
-
     def bytes_needed(self, length: int, chunk: int | None = None) -> int:
-        """The most that one sequence holds on its way to `length`, in steps of `chunk` tokens."""
         counts = []
         for table in self._tables:
             window = table.group.spec.window if table.slides else None
@@ -395,8 +362,12 @@ class KVCache:
         )
 
     def check_integrity(self) -> None:
-        """Raises, with the counts, if a block is leaked, owned twice or wrongly indexed."""
         check_tables(self._tables, self._sequences.lengths)
+
+
+def _refuse_encoder(encoder: EncoderOutputs | None) -> None:
+    if encoder:
+        raise CacheError("This model is no encoder-decoder, so it takes no encoder inputs.")
 
 
 def _scales(

@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 from math import ceil, log2
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch.nn.functional import pad
 from xxhash import xxh128
 
-from clikart_trt.cache.errors import CacheError
-from clikart_trt.cache.layers import LayerSpec
+from clikart_plugins.errors import CacheError
+from clikart_plugins.state import LayerSpec
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
@@ -29,6 +30,8 @@ FORMAT_VERSION = 1
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
 Scales = tuple[float, float]
+Past: TypeAlias = "DynamicCache | Sequence[Sequence[torch.Tensor]]"
+"""A transformers `Cache`, or a (keys, values) pair for each layer."""
 
 
 def fp8_scale(amax: float) -> float:
@@ -43,11 +46,28 @@ class LayerSnapshot:
     stored: torch.Tensor
     """`[2, kv_heads, n, head_dim]`: the keys and the values, each divided by its scale."""
     scales: Scales = (1.0, 1.0)
+    unpadded: tuple[int, int] | None = None
+    """As `LayerSpec.unpadded`."""
+
+    @classmethod
+    def of(
+        cls, start: int, keys: torch.Tensor, values: torch.Tensor, spec: LayerSpec
+    ) -> LayerSnapshot:
+        """From `[kv_heads, n, size]` keys and values, at the model's own sizes or padded."""
+        if (keys.shape[-1], values.shape[-1]) == spec.unpadded:
+            keys, values = (pad(t, (0, spec.head_dim - t.shape[-1])) for t in (keys, values))
+        if keys.shape != values.shape:
+            raise CacheError(
+                f"Keys of shape {tuple(keys.shape)} and values of shape {tuple(values.shape)} do "
+                "not suit this model."
+            )
+        return cls(start, torch.stack([keys, values]), unpadded=spec.unpadded)
 
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys and the values, `[kv_heads, n, head_dim]` each."""
+        """The keys and the values, `[kv_heads, n, size]` each, at the model's own sizes."""
         keys, values = self.stored_as(dtype, (1.0, 1.0))
-        return keys, values
+        key_dim, value_dim = self.unpadded or (None, None)
+        return keys[..., :key_dim], values[..., :value_dim]
 
     def stored_as(self, dtype: torch.dtype, scales: Scales) -> torch.Tensor:
         if (dtype, scales) == (self.stored.dtype, self.scales):
@@ -172,9 +192,8 @@ class Snapshot:
 
     @classmethod
     def from_past_key_values(
-        cls, past: Any, specs: Sequence[LayerSpec], token_ids: np.ndarray | None, root: bytes
+        cls, past: Past, specs: Sequence[LayerSpec], token_ids: np.ndarray | None, root: bytes
     ) -> Snapshot:
-        """`past` is a transformers `Cache`, or a (keys, values) pair for each layer."""
         if past is None:
             raise CacheError("past_key_values is None. Run the model with use_cache=True.")
         if hasattr(past, "layers"):
@@ -188,7 +207,7 @@ class Snapshot:
         length = parts[0][2]
         layers = []
         for i, ((keys, values, seen), spec) in enumerate(zip(parts, specs, strict=True)):
-            if keys is None or keys.ndim != 4 or len(keys) != 1 or keys.shape != values.shape:
+            if keys is None or keys.ndim != 4 or len(keys) != 1 or values.ndim != 4:
                 raise CacheError(
                     f"Layer {i} of past_key_values must hold keys and values of one unpadded "
                     "sequence, both [1, kv_heads, tokens, head_dim]."
@@ -196,8 +215,8 @@ class Snapshot:
             if seen != length:
                 raise CacheError(f"Layer {i} has seen {seen} tokens, and layer 0 has {length}.")
             # A static cache is longer than its sequence, and a sliding one is shorter.
-            stored = torch.cat([keys[:, :, :length], values[:, :, :length]]).detach()
-            layer = LayerSnapshot(length - stored.shape[2], stored)
+            keys, values = keys[0, :, :length].detach(), values[0, :, :length].detach()
+            layer = LayerSnapshot.of(length - keys.shape[1], keys, values, spec)
             layers.append(layer.between(max(layer.start, spec.first_needed(length)), length))
         if token_ids is not None and len(token_ids) != length:
             raise CacheError(

@@ -11,7 +11,7 @@ from clikart_trt.cli.load_options import Backend, BundlePath, CacheGib, KVDtype,
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from clikart_trt.bench import Result
+    from clikart_trt.cli.bench_workloads import Measurement
 
 
 def bench(
@@ -30,12 +30,12 @@ def bench(
     """Measure a bundle's latency, throughput and cache memory."""
     from rich.console import Console
 
-    from clikart_trt.bench import WORKLOADS, run_workload, warm_up
+    from clikart_trt.cli.bench_workloads import WORKLOADS, run_workload
 
-    results: dict[str, Result] = {}
+    results: dict[str, Measurement] = {}
     with Console(stderr=True).status("Loading") as status:
         runtime = load(bundle, backend, kv_dtype, cache_gib)
-        warm_up(runtime)
+        runtime.warm_up()
         for name in workload or WORKLOADS:
             status.update(f"Running workload {len(results) + 1}")
             results[name] = run_workload(runtime, name, requests)
@@ -46,7 +46,7 @@ def bench(
         Console().print(_table(runtime.backend_name, results))
 
 
-def _table(backend: str, results: "dict[str, Result]") -> "Table":
+def _table(backend: str, results: "dict[str, Measurement]") -> "Table":
     from rich import box
     from rich.table import Column, Table
 

@@ -39,7 +39,7 @@ TrustRemoteCode = Annotated[
 
 def kv_options(batches: list[int] | None, past_lens: list[str] | None) -> dict[str, Any]:
     """`--batch` and `--past-len` as keyword arguments of `build`. A lone one pairs with all."""
-    from clikart_builder.profiles import DEFAULT_BATCH
+    from clikart_builder.layouts.profiles import DEFAULT_BATCH
 
     if not past_lens and len(batches or ()) <= 1:
         return {"batch": batches[0]} if batches else {}

@@ -11,7 +11,7 @@ def doctor(
 ) -> None:
     """Check this host, try each backend, and say what to install."""
     from clikart_builder import build
-    from clikart_trt.doctor import diagnose
+    from clikart_trt.cli.doctor_checks import diagnose
 
     findings = []
     for finding in diagnose(build):

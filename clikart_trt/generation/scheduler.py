@@ -12,7 +12,7 @@ from clikart_trt.generation.speculation import propose
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
-    from clikart_trt.cache import KVCache
+    from clikart_trt.cache import Cache
     from clikart_trt.generation.request import Sample
 
 NO_HANDLE = -1
@@ -35,7 +35,7 @@ class Scheduler:
     a row of each array here: a decode step has no Python loop over sequences.
     """
 
-    def __init__(self, cache: KVCache, *, max_tokens: int, longest: int, speculate: int) -> None:
+    def __init__(self, cache: Cache, *, max_tokens: int, longest: int, speculate: int) -> None:
         self._cache = cache
         self._max_tokens = max_tokens
         self._speculate = speculate

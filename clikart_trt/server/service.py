@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 class Service:
     def __init__(self, runtime: Runtime, options: ServerOptions) -> None:
+        runtime.warm_up()  # before anything reports ready, so that no request waits for a compiler
         self.engine = AsyncEngine(
             runtime,
             max_queue=options.max_queue,

@@ -1,1 +1,1 @@
-"""The attention op: its contract, CUDA kernels, PyTorch reference and TensorRT plugin."""
+"""The ops that run beside the dense layers: their definitions, kernels and TensorRT plugin."""

@@ -35,6 +35,15 @@ class IndexBuffers(NamedTuple):
     kv_position_offset: torch.Tensor
 
 
+class IndexAddresses(NamedTuple):
+    """Device addresses of a row group's `IndexBuffers`, or of copies with the same strides."""
+
+    cu_seqlens_q: int = 0
+    cu_seqlens_k: int = 0
+    kvcache_start: int = 0
+    slot_ids: int = 0
+
+
 @dataclass(slots=True, eq=False)
 class StepIndices:
     """int32 device tensors for a step of B sequences, valid until the next `prepare_step`."""
@@ -55,6 +64,9 @@ class StepIndices:
     groups: tuple[StepIndices, ...] = ()
     """One entry per row group. Empty on a uniform cache."""
     group_of_layer: tuple[int, ...] = ()
+
+    def for_group(self, group: int) -> StepIndices:
+        return self.groups[group] if self.groups else self
 
     def for_layer(self, layer: int) -> StepIndices:
         """The view that `layer` binds: `self` on a uniform cache and for a layer out of range."""

@@ -10,9 +10,9 @@ from threading import Barrier
 import onnx
 import pytest
 
-from clikart_builder.engines import backends_for_host, build_plans
-from clikart_builder.profiles import make_profiles
-from clikart_plugins import diskcache
+from clikart_builder.layouts.profiles import make_profiles
+from clikart_builder.targets.plans import backends_for_host, build_plans
+from clikart_plugins.cuda import diskcache
 from clikart_trt import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.specs import Profile

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from clikart_builder import build
-from clikart_builder.graph import load_decoder
+from clikart_builder.decoder.load import load_decoder
+from clikart_builder.decoder.oracle import Oracle
 from clikart_builder.graph.edit import FLOAT, INT32, op
-from clikart_builder.oracle import Oracle
 from clikart_trt import KVSpecOptions, Runtime
 from tests.support import forms
 from tests.support.forms import Parts

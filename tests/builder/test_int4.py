@@ -6,7 +6,7 @@ import pytest
 
 from clikart_builder import pipeline
 from clikart_builder.graph.edit import FLOAT, extract, op
-from clikart_builder.int4 import BLOCK_SIZES, restate_int4
+from clikart_builder.precision.int4 import BLOCK_SIZES, restate_int4
 from tests.builder.test_forms import built
 from tests.builder.test_lowering import run, with_int4_layers
 from tests.support import double

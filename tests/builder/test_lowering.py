@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from clikart_builder.decoder.lowering import lower
+from clikart_builder.decoder.normalize import upgrade_opset
 from clikart_builder.graph.edit import FLOAT, constant, extract, make_node, op, tidy
 from clikart_builder.graph.evaluate import Evaluator
-from clikart_builder.graph.normalize import upgrade_opset
-from clikart_builder.lowering import lower
 from tests.builder.test_forms import assert_logits, built, source_logits
 from tests.support import forms
 from tests.support.forms import ORT

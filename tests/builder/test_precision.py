@@ -5,15 +5,15 @@ import onnx_ir as ir
 import pytest
 from transformers import AutoTokenizer
 
-from clikart_builder.analysis import analyze
-from clikart_builder.calibration import PackedRun, calibrate_packed
+from clikart_builder.decoder.normalize import widen
 from clikart_builder.graph.edit import FLOAT, op, replace, tidy
-from clikart_builder.graph.normalize import widen
-from clikart_builder.precision import BFLOAT16, FLOAT16, convert
-from clikart_builder.rewrite import Packed
-from clikart_builder.rewrite.finish import annotate
-from clikart_builder.source import resolve
-from clikart_plugins.params import OP_TYPE
+from clikart_builder.layouts.analysis import analyze
+from clikart_builder.layouts.packed.finish import annotate
+from clikart_builder.layouts.packed.pack import Packed
+from clikart_builder.precision.calibrate import PackedRun, calibrate_packed
+from clikart_builder.precision.convert import BFLOAT16, FLOAT16, convert
+from clikart_builder.sources.find import resolve
+from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_trt import ClikartError, KVSpecOptions
 from tests.support import forms
 from tests.support.models import SMOLLM2, tiny_model
@@ -54,7 +54,7 @@ def types_of(model, *op_types):
 def test_only_products_and_attention_are_narrowed():
     converted = Subject(tiny_model()).convert("auto")
     assert (converted.dtype, converted.attention_dtype) == ("float16", "float16")
-    assert types_of(converted.model, OP_TYPE) == {FLOAT16}
+    assert types_of(converted.model, AttentionParams.op_type) == {FLOAT16}
     assert types_of(converted.model, "ReduceMean", "Sqrt", "Cos", "Sin") == {FLOAT}
     weights = [v.const_value for v in converted.model.graph.initializers.values()]
     assert {tensor.dtype for tensor in weights if tensor.size > 1000} == {FLOAT16}

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clikart_builder.profiles import (
+from clikart_builder.layouts.profiles import (
     POINTS,
     check_profile,
     default_kv,
@@ -14,10 +14,10 @@ from clikart_builder.profiles import (
     polygraphy_flags,
     trtexec_flags,
 )
-from clikart_plugins.params import AttentionParams
+from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_trt import ClikartError, KVSpecOptions, ShapeProfile
-from clikart_trt.manifest import Limits
-from clikart_trt.signature import Input, Signature
+from clikart_trt.bundle.signature import Input, Signature
+from clikart_trt.specs import Limits
 
 RANGE = KVSpecOptions(batch=4, past_len_opt=100, past_len_max=999)
 FULL = AttentionParams(heads=4, kv_heads=2, head_dim=32, scale=1.0)

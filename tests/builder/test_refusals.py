@@ -239,8 +239,8 @@ def test_symbolic_head_sizes_are_resolved(tmp_path):
 
 
 def test_detection_and_rewrite_read_no_weights(tmp_path, monkeypatch):
-    from clikart_builder.analysis import analyze
-    from clikart_builder.source import resolve
+    from clikart_builder.layouts.analysis import analyze
+    from clikart_builder.sources.find import resolve
 
     source = resolve(tiny_model("gemma2"))
     monkeypatch.setattr(np, "memmap", lambda *_, **__: pytest.fail("a weight was read"))

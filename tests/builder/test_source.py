@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from clikart_builder import build
-from clikart_builder.source import resolve
+from clikart_builder.sources.find import resolve
 from clikart_trt import ClikartError, Runtime, SamplingParams
 from tests.support.models import EOS, TINY_KV, tiny_bundle, tiny_checkpoint, tiny_model
 
@@ -121,7 +121,7 @@ def test_a_broken_side_file_is_named(folder, tmp_path, name, content, message):
 
 
 def test_what_is_no_model_is_refused_without_asking_the_hub(folder, tmp_path, monkeypatch):
-    monkeypatch.delattr("clikart_builder.source._download")
+    monkeypatch.delattr("clikart_builder.sources.find._download")
     for model, message in [
         ("", "No model was given"),
         ("missing.onnx", "does not exist"),

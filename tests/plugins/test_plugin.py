@@ -8,11 +8,12 @@ import onnx
 import pytest
 import torch
 
-from clikart_plugins.attention import KernelAttention
-from clikart_plugins.params import DOMAIN, OP_TYPE
-from clikart_plugins.plugin import FIELD_TYPES, PluginHost, register
-from clikart_plugins.plugin_inputs import INDEX_FIELDS
-from clikart_plugins.reference import plain_attention
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import plain_attention
+from clikart_plugins.ops.base import DOMAIN
+from clikart_plugins.tensorrt.inputs import INDEX_FIELDS
+from clikart_plugins.tensorrt.plugin import FIELD_TYPES, PluginHost, register
 from clikart_trt import ClikartError, KVCache, LayerSpec
 from clikart_trt.backends import host
 from tests.shim import ShimAttention
@@ -32,7 +33,7 @@ def plugin_nodes(folder, layout="paged"):
     (path,) = toy.write_graphs(folder, layout, piecewise=False)
     model = onnx.load(path)
     onnx.checker.check_model(model)
-    return [node for node in model.graph.node if node.op_type == OP_TYPE]
+    return [node for node in model.graph.node if node.op_type == AttentionParams.op_type]
 
 
 def built(trt, node):
@@ -107,7 +108,7 @@ class TestOnLean:
         assert_life_cycle_attends(trt, tmp_path, layout, "cpu", ShimAttention)
 
     def test_the_registry_has_the_creator_once(self, trt, lean):
-        creator = lean.get_plugin_registry().get_creator(OP_TYPE, "1", DOMAIN)
+        creator = lean.get_plugin_registry().get_creator(AttentionParams.op_type, "1", DOMAIN)
         assert creator is register(trt)
         assert [field.name for field in creator.field_names] == list(FIELD_TYPES)
 
@@ -123,7 +124,7 @@ class TestOnLean:
                 lean.IPluginV3.get_capability_interface(each, kind)
                 for kind in lean.PluginCapabilityType.__members__.values()
             )
-            assert (core.plugin_name, core.plugin_namespace) == (OP_TYPE, DOMAIN)
+            assert (core.plugin_name, core.plugin_namespace) == (AttentionParams.op_type, DOMAIN)
             assert (core.plugin_version, building.num_outputs) == ("1", 1)
             assert isinstance(running, lean.IPluginV3OneRuntime)
 
@@ -132,7 +133,9 @@ class TestOnLean:
         for interface in plugin_api.INTERFACES:
             for name, method in vars(getattr(lean, interface)).items():
                 if callable(method) and not name.startswith("_") and name not in optional:
-                    assert getattr(type(plugin), name).__module__ == "clikart_plugins.plugin"
+                    assert (
+                        getattr(type(plugin), name).__module__ == "clikart_plugins.tensorrt.plugin"
+                    )
 
     def test_serialized_fields_outlive_the_call(self, lean, plugin):
         kept = plugin.get_fields_to_serialize()

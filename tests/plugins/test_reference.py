@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from clikart_plugins.indices import HostIndices, StepIndices
-from clikart_plugins.op import LayerPool
-from clikart_plugins.params import AttentionParams
-from clikart_plugins.reference import ReferenceAttention, plain_attention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
+from clikart_plugins.state import LayerPool
 
 BASE = AttentionParams(heads=4, kv_heads=2, head_dim=8, scale=0.4)
 SLOPES, SINKS = (0.5, 0.25, 0.125, 0.0625), (0.0, 1.0, -2.0, 3.0)

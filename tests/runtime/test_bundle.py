@@ -13,7 +13,7 @@ import pytest
 
 from clikart_trt import ClikartError, staging
 from clikart_trt.bundle import Bundle, BundleWriter
-from clikart_trt.manifest import Artifact, Manifest
+from clikart_trt.bundle.manifest import Artifact
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "manifest-v1.json"
 GRAPH, WEIGHTS = "cpu/model.onnx", "cpu/model.onnx.data"
@@ -21,7 +21,7 @@ GRAPH, WEIGHTS = "cpu/model.onnx", "cpu/model.onnx.data"
 
 def manifest():
     artifact = Artifact(files=(GRAPH,), dtype="float32", attention_dtype="float32")
-    saved = Manifest.from_json(VERSION_1.read_bytes())
+    saved = read_manifest(VERSION_1.read_bytes())
     return replace(saved, artifacts={"onnxruntime": artifact}, tokenizer=None)
 
 
@@ -59,12 +59,12 @@ def either_swap(request, monkeypatch):
 
 
 def test_a_version_1_manifest_opens():
-    saved = Manifest.from_json(VERSION_1.read_bytes())
+    saved = read_manifest(VERSION_1.read_bytes())
     assert (saved.layout, saved.limits.max_seq_len, saved.kv[0].batch) == ("paged", 128, 4)
     assert [layer.window for layer in saved.layers] == [24, None]
     assert saved.signature.having("key")[0].dims == ("batch", 2, "past", 32)
     assert saved.profiles[1].inputs["input_ids"].max == (4,)
-    assert Manifest.from_json(saved.to_json()) == saved
+    assert read_manifest(saved.to_json()) == saved
 
 
 @pytest.mark.usefixtures("either_swap")

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from clikart_plugins.reference import ReferenceAttention
+from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, Runtime
 from tests.support.generation import Hooked, assert_all_freed, greedy, load, random_prompts
 from tests.support.models import VOCAB, tiny_bundle, tiny_checkpoint

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from clikart_plugins.attention import KernelAttention
-from clikart_plugins.compiler import sources
-from clikart_plugins.diskcache import cached
-from clikart_plugins.launcher import Kernels
-from clikart_plugins.variant import TARGETS
+from clikart_plugins.cuda.compiler import sources
+from clikart_plugins.cuda.diskcache import cached
+from clikart_plugins.cuda.launcher import Kernels
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.variant import TARGETS
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-fno-semantic-interposition", "-fno-strict-aliasing", "-mf16c"]

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from clikart_plugins.indices import HostIndices, IndexBuffers, StepIndices
-from clikart_plugins.op import LayerPool
-from clikart_plugins.params import AttentionParams
-from clikart_plugins.planning.balance import ragged
-from clikart_plugins.reference import plain_attention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.planning.balance import ragged
+from clikart_plugins.ops.attention.reference import plain_attention
+from clikart_plugins.state import LayerPool
 
 FP8 = torch.float8_e4m3fn
 KEY_SCALE, VALUE_SCALE = 0.011, 0.017

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from clikart_trt import Runtime, SamplingParams
+from clikart_trt.backends.base import Backend
 from tests.support.models import VOCAB, tiny_bundle
 
 
@@ -40,7 +41,7 @@ def assert_all_freed(runtime):
     runtime.cache.check_integrity()
 
 
-class Hooked:
+class Hooked(Backend):
     """Stands in front of a runtime's backend. `before` sees each batch, and may raise or wait."""
 
     def __init__(self, runtime, before=lambda batch: None):

@@ -7,16 +7,19 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from clikart_builder.engines import build_plans
-from clikart_builder.pieces import piece_models
-from clikart_builder.plugin_graph import bind_plugin
-from clikart_builder.profiles import make_profiles
-from clikart_plugins.params import DOMAIN, OP_TYPE, AttentionParams
-from clikart_plugins.reference import plain_attention
-from clikart_trt import KVSpecOptions, packed
+from clikart_builder.layouts.packed.pieces import piece_models
+from clikart_builder.layouts.profiles import make_profiles
+from clikart_builder.targets.plans import build_plans
+from clikart_builder.targets.plugin_graph import bind_plugins
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import plain_attention
+from clikart_plugins.ops.base import DOMAIN
+from clikart_trt import KVSpecOptions
+from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle import BundleWriter
-from clikart_trt.manifest import Manifest
-from clikart_trt.signature import Signature
+from clikart_trt.bundle import program as packed
+from clikart_trt.bundle.manifest import Artifact, Manifest, make_program
+from clikart_trt.bundle.signature import Signature
 
 VOCAB, HIDDEN, POSITIONS, HEAD_DIM = 50, 64, 96, 32
 KV = KVSpecOptions(batch=6, past_len_opt=16, past_len_max=POSITIONS - 1)
@@ -92,14 +95,14 @@ def packed_model(attention_type=ir.DataType.FLOAT16):
     graph.name, tape = "toy", ir.tape.Tape(graph)
     x = residual(op("Gather", weight("tokens"), ids), op("Gather", weight("positions"), positions))
     for layer, params in enumerate(LAYERS):
-        names, qkv = packed.attention_names(layer), []
+        call, qkv = packed.OpCall.of(layer, params), []
         for part, heads in zip("qkv", (params.heads, *[params.kv_heads] * 2), strict=True):
             heads_apart = reshape(op("MatMul", x, weight(f"{part}{layer}")), heads, HEAD_DIM)
             rounded = op("Cast", heads_apart, attributes={"to": attention_type})
-            rounded.name = getattr(names, part)
+            rounded.name = call.inputs["qkv".index(part)]
             qkv.append(typed(rounded, attention_type, packed.TOKENS, heads, HEAD_DIM))
-        out = op(OP_TYPE, *qkv, attributes={"layer": layer}, domain=DOMAIN)
-        typed(out, attention_type, *qkv[0].shape).name = names.out
+        out = op(AttentionParams.op_type, *qkv, attributes={"layer": layer}, domain=DOMAIN)
+        typed(out, attention_type, *qkv[0].shape).name = call.outputs[0]
         widened = op("Cast", out, attributes={"to": ir.DataType.FLOAT})
         flat = reshape(widened, params.heads * HEAD_DIM)
         x = residual(x, op("MatMul", flat, weight(f"o{layer}")))
@@ -112,12 +115,19 @@ def packed_model(attention_type=ir.DataType.FLOAT16):
 def write_graphs(folder, layout="paged", piecewise=True, attention_type=ir.DataType.FLOAT16):
     model = packed_model(attention_type)
     if not piecewise:
-        bind_plugin(model, LAYERS, layout)
+        bind_plugins(model, LAYERS, layout)
     graphs = piece_models(model) if piecewise else [model]
     paths = [folder / f"{index}.onnx" for index in range(len(graphs))]
     for graph, path in zip(graphs, paths, strict=True):
         ir.save(graph, path, external_data=f"{path.name}.data")
     return paths
+
+
+def plan_artifact(backend, program, dtype):
+    version = load_library(backend).version
+    return Artifact(
+        program=program, dtype="float32", attention_dtype=dtype, tensorrt_version=version
+    )
 
 
 def bundle(folder, backend, *, layout="paged", piecewise=False, kv=(KV,), dtype="float16"):
@@ -127,9 +137,8 @@ def bundle(folder, backend, *, layout="paged", piecewise=False, kv=(KV,), dtype=
     signature = Signature(inputs=(), logits=packed.LOGITS, vocab=VOCAB)
     limits, profiles = make_profiles(kv, layout, signature, LAYERS, max_tokens=100)
     with BundleWriter(folder / "bundle") as writer:
-        artifact = build_plans(
-            graphs, profiles, backend, writer.folder, dtype="float32", attention_dtype=dtype
-        )
+        files = build_plans(graphs, profiles, backend, writer.folder)
+        artifact = plan_artifact(backend, make_program(files, layout, signature, LAYERS), dtype)
         return writer.seal(
             Manifest(
                 source="toy.onnx",
@@ -139,7 +148,7 @@ def bundle(folder, backend, *, layout="paged", piecewise=False, kv=(KV,), dtype=
                 limits=limits,
                 profiles=profiles,
                 signature=signature,
-                layers=LAYERS,
+                ops=LAYERS,
                 kv_amax=((8.0, 8.0),) * len(LAYERS),
                 artifacts={backend: artifact},
             )

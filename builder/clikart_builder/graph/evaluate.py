@@ -8,7 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from clikart_builder.graph.edit import ancestors, extract, name_of, op, reads, tidy
-from clikart_builder.graph.normalize import Retyped
+from clikart_builder.graph.weights import Retyped
 from clikart_plugins.errors import ClikartError
 
 _EMBEDDED_BYTES = 1 << 16

@@ -15,9 +15,10 @@ from onnx.reference import ReferenceEvaluator
 
 from clikart_builder.graph.edit import SHAPE_READERS, ancestors, attribute, branch, name_of, reads
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.params import OP_TYPE
-from clikart_trt.feeds import control_feeds
-from clikart_trt.signature import Signature
+from clikart_plugins.ops import OP_TYPES
+from clikart_plugins.ops.base import DOMAIN
+from clikart_trt.bundle.feeds import control_feeds
+from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import Shape
 
 _SMALL = 16
@@ -28,7 +29,7 @@ class TraceError(ClikartError):
     """The graph cannot take the step."""
 
 
-class Probe(NamedTuple):
+class StepSize(NamedTuple):
     """A step: `new` tokens after `past`, for each of `batch` sequences."""
 
     new: int
@@ -53,18 +54,18 @@ class Tracer:
         self._forms: dict[ir.Node, Hashable] = {}
         self._inferred: dict[Hashable, list[tuple[ir.DataType, Shape]]] = {}
         self._computed: dict[Hashable, list[np.ndarray]] = {}
-        self._steps: dict[Probe, Trace] = {}
+        self._steps: dict[StepSize, Trace] = {}
 
-    def step(self, signature: Signature, probe: Probe) -> "Trace":
-        if probe not in self._steps:
-            self._steps[probe] = self.start(signature, probe).run()
-        return self._steps[probe]
+    def step(self, signature: Signature, step: StepSize) -> "Trace":
+        if step not in self._steps:
+            self._steps[step] = self.start(signature, step).run()
+        return self._steps[step]
 
-    def start(self, signature: Signature, probe: Probe) -> "Trace":
-        total = signature.capacity or probe.past + probe.new
-        sizes = {**probe._asdict(), "total": total, "encoder": 5}
-        real = np.tile(np.arange(total) < probe.past + probe.new, (probe.batch, 1))
-        feeds = control_feeds(signature, probe.positions, probe.positions, real, probe.past)
+    def start(self, signature: Signature, step: StepSize) -> "Trace":
+        total = signature.capacity or step.past + step.new
+        sizes = {**step._asdict(), "total": total, "encoder": 5}
+        real = np.tile(np.arange(total) < step.past + step.new, (step.batch, 1))
+        feeds = control_feeds(signature, step.positions, step.positions, real, step.past)
         del feeds[signature.having("ids")[0].name]
         shapes = {
             tensor.name: tuple(sizes[d] if isinstance(d, str) else d for d in tensor.dims)
@@ -150,8 +151,12 @@ class Trace:
                 array = np.array(shape if node.op_type == "Shape" else math.prod(shape), np.int64)
                 self._arrays[node.outputs[0]] = array
                 self._record(node.outputs[0], ir.DataType.INT64, array.shape, data=False)
-            elif node.op_type == OP_TYPE:
-                self._record(node.outputs[0], _dtype(inputs[0]), self.shape(inputs[0]), data=True)
+            elif node.domain == DOMAIN:
+                kind = OP_TYPES[node.op_type]
+                types = kind.output_types([_dtype(value) for value in inputs])
+                shapes = kind.output_shapes([self.shape(value) for value in inputs])
+                for output, dtype, sizes in zip(node.outputs, types, shapes, strict=True):
+                    self._record(output, dtype, tuple(sizes), data=True)
             elif node.op_type == "If" and inputs[0] not in self.data:
                 taken = branch(node, bool(self.read(inputs[0])))
                 self._visit(taken)

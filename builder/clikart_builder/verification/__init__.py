@@ -1,52 +1,6 @@
 """Compares a bundle with the model that it was built from."""
 
-import os
-from dataclasses import replace
-from typing import Any
+import lazy_loader
 
-from clikart_builder.analysis import oracle_for
-from clikart_builder.graph import load_decoder
-from clikart_builder.model_files import SourceError
-from clikart_builder.pipeline import fingerprint
-from clikart_builder.source import resolve
-from clikart_builder.verification.compare import verify_bundle
-from clikart_builder.verification.report import Report
-from clikart_trt.backends import choose_backend
-from clikart_trt.bundle import Bundle
-
-__all__ = ["Report", "verify", "verify_bundle"]
-
-
-def verify(
-    bundle: str | os.PathLike[str],
-    source: str | os.PathLike[str] | None = None,
-    *,
-    backend: str = "auto",
-    quick: bool = False,
-    trust_remote_code: bool = False,
-    **load: Any,
-) -> Report:
-    """Checks a bundle's files, and compares it with `source`: by default, the one it names."""
-    opened = Bundle.open(bundle)
-    opened.check()
-    backend = choose_backend(opened, backend)
-    try:
-        model = resolve(source or opened.manifest.source, trust_remote_code=trust_remote_code)
-    except SourceError as error:
-        if source:
-            raise
-        raise SourceError(f"{error} If the bundle's source has moved, give --source.") from error
-    decoder = load_decoder(model.onnx, model.config)
-    if decoder.signature != opened.manifest.signature:
-        raise SourceError(
-            f"{model.name} has other inputs or outputs than the model that {opened.path} was built "
-            "from. Give that model as --source, or build again."
-        )
-    report = verify_bundle(
-        opened, oracle_for(decoder, opened.manifest), backend=backend, quick=quick, **load
-    )
-    # Another exporter release writes other bytes for the same model, so this alone is no failure.
-    if not report.passed and fingerprint(decoder.files) != opened.manifest.fingerprint:
-        note = f"{model.name} has changed since the bundle was built from it."
-        return replace(report, notes=(*report.notes, note))
-    return report
+# Polygraphy imports this package's extension on every run.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from clikart_builder.oracle import Reference, empty_state
+from clikart_builder.decoder.oracle import Reference, empty_state
 from clikart_builder.verification.report import Comparison, Report
-from clikart_builder.verification.schedule import Step, cases_of, schedule, unreached_windows
+from clikart_builder.verification.schedule import Round, cases_of, schedule, unreached_windows
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.support import check_supported
-from clikart_trt.cache import CacheError
 from clikart_trt.runtime import Runtime
 
 if TYPE_CHECKING:
     from polygraphy.comparator import OutputCompareResult
 
     from clikart_trt.bundle import Bundle
-    from clikart_trt.manifest import Manifest
-    from clikart_trt.signature import Signature
+    from clikart_trt.bundle.manifest import Manifest
+    from clikart_trt.bundle.signature import Signature
 
 # Shares of a tensor's largest magnitude. Rounding every product of SmolLM2-135M or GPT-2 moves
 # their logits by 0.002 of it in float16, and by 0.014 in bfloat16. Deeper models need the margin.
 TOLERANCES = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2}
 
 
-class Results(NamedTuple):
+class Outputs(NamedTuple):
     logits: np.ndarray
     """`[rows, vocab]`, in the order of the steps' rows."""
     cache: list[list[tuple[np.ndarray, np.ndarray]]]
-    """By sequence and layer, the latest keys and values `[kv_heads, n, head_dim]`."""
+    """By sequence and layer, the latest keys and values `[kv_heads, n, size]`."""
 
 
 def verify_bundle(
@@ -67,9 +64,8 @@ def verify_bundle(
     ]
     layer = None
     if not all(comparison.passed for comparison in comparisons):
-        if got.cache:
-            layer, cause = _first_divergence(got, expected, TOLERANCES[dtype])
-            notes.append(cause)
+        layer, cause = _first_divergence(got, expected, TOLERANCES[dtype])
+        notes.append(cause)
     elif not quick and _has_fp8(manifest):
         load["kv_dtype"] = "fp8"
         runtime = Runtime.load(bundle, backend=backend, **load)
@@ -84,26 +80,26 @@ def encoder_options(signature: Signature, feeds: dict[str, np.ndarray], row: int
     return {"encoder": {t.name: feeds[t.name][row : row + 1] for t in inputs}} if inputs else {}
 
 
-def _random_tokens(steps: list[Step], vocab: int) -> list[list[int]]:
+def _random_tokens(steps: list[Round], vocab: int) -> list[list[int]]:
     lengths = {chunk.sequence: chunk.stop for step in steps for chunk in step.chunks}
     rng = np.random.default_rng(0)
     return [rng.integers(vocab, size=lengths.get(s, 1)).tolist() for s in range(max(lengths) + 1)]
 
 
-def _run_oracle(oracle: Reference, steps: list[Step], tokens: list[list[int]]) -> Results:
+def _run_oracle(oracle: Reference, steps: list[Round], tokens: list[list[int]]) -> Outputs:
     """Runs each sequence alone and in one piece, so that it shares no fault with the bundle."""
     rows = np.array([(chunk.sequence, at) for step in steps for chunk, at in step.rows()])
     logits: dict[int, np.ndarray] = {}
     cache = []
     for sequence, ids in enumerate(tokens):
-        trace = oracle.run(ids)
+        answer = oracle.run(ids)
         (mine,) = np.nonzero(rows[:, 0] == sequence)
-        logits |= dict(zip(mine.tolist(), trace.logits[rows[mine, 1]], strict=True))
-        cache.append(list(zip(trace.keys, trace.values, strict=True)))
-    return Results(np.stack([logits[row] for row in range(len(rows))]), cache)
+        logits |= dict(zip(mine.tolist(), answer.logits[rows[mine, 1]], strict=True))
+        cache.append(list(zip(answer.keys, answer.values, strict=True)))
+    return Outputs(np.stack([logits[row] for row in range(len(rows))]), cache)
 
 
-def _run_bundle(runtime: Runtime, steps: list[Step], tokens: list[list[int]]) -> Results:
+def _run_bundle(runtime: Runtime, steps: list[Round], tokens: list[list[int]]) -> Outputs:
     assert runtime.bundle is not None
     signature = runtime.bundle.manifest.signature
     # The oracle's own stand-in for an encoder's outputs.
@@ -120,15 +116,13 @@ def _run_bundle(runtime: Runtime, steps: list[Step], tokens: list[list[int]]) ->
         for step in steps
     ]
     cache = []
-    # A concat cache whose keys and values differ in shape has no snapshot, so no layer is named.
-    with suppress(CacheError):
-        for handle in handles:
-            layers = (layer.read() for layer in runtime.cache.snapshot(handle).layers)
-            cache.append([(keys.cpu().numpy(), values.cpu().numpy()) for keys, values in layers])
-    return Results(np.concatenate(logits), cache)
+    for handle in handles:
+        layers = (layer.read() for layer in runtime.cache.snapshot(handle).layers)
+        cache.append([(keys.cpu().numpy(), values.cpu().numpy()) for keys, values in layers])
+    return Outputs(np.concatenate(logits), cache)
 
 
-def _rows_by_case(steps: list[Step], manifest: Manifest) -> dict[str, list[int]]:
+def _rows_by_case(steps: list[Round], manifest: Manifest) -> dict[str, list[int]]:
     rows = defaultdict(list)
     for row, (chunk, position) in enumerate(row for step in steps for row in step.rows()):
         for case in cases_of(chunk, position, manifest):
@@ -145,7 +139,7 @@ def _compare_logits(
     return Comparison(case, len(got), result.max_absdiff, tolerance, same_top, passed)
 
 
-def _first_divergence(got: Results, expected: Results, share: float) -> tuple[int, str]:
+def _first_divergence(got: Outputs, expected: Outputs, share: float) -> tuple[int, str]:
     """The first faulty layer, and how we know. A layer's keys and values come from its input."""
     layers = len(expected.cache[0])
     for layer in range(layers):
@@ -197,8 +191,8 @@ def _scale(reference: np.ndarray) -> float:
 
 def _has_fp8(manifest: Manifest) -> bool:
     try:
-        for layer in manifest.layers:
-            check_supported(layer, fp8=True)
+        for op in manifest.ops:
+            op.check_supported(fp8=True)
     except ClikartError:
         return False
     return bool(manifest.kv_amax)

@@ -11,7 +11,7 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from polygraphy.datatype import DataType
 
-from clikart_builder.oracle import empty_state, step_feeds
+from clikart_builder.decoder.oracle import empty_state, step_feeds
 from clikart_builder.verification.compare import encoder_options
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle import Bundle

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from clikart_trt.manifest import Manifest
+from clikart_trt.bundle.manifest import Manifest
 
 # New tokens per step with which each sequence opens. With 0 it waits, and so joins late.
 _OPENINGS = ((13, 7), (5, 1, 8), (0, 0, 9), (16,), (1, 15, 2), (0, 17), (3, 3, 3), (0, 0, 0, 31))
@@ -16,7 +16,7 @@ _CHUNK = 200
 _ALL_LOGITS_UP_TO = 48
 
 
-class Chunk(NamedTuple):
+class Span(NamedTuple):
     """The tokens `start:stop` of one sequence."""
 
     sequence: int
@@ -24,22 +24,22 @@ class Chunk(NamedTuple):
     stop: int
 
 
-class Step(NamedTuple):
-    chunks: tuple[Chunk, ...]
+class Round(NamedTuple):
+    chunks: tuple[Span, ...]
 
     @property
     def all_logits(self) -> bool:
         tokens = sum(chunk.stop - chunk.start for chunk in self.chunks)
         return len(self.chunks) < tokens <= _ALL_LOGITS_UP_TO
 
-    def rows(self) -> Iterator[tuple[Chunk, int]]:
+    def rows(self) -> Iterator[tuple[Span, int]]:
         """The chunk and the position of each row of the step's logits."""
         for chunk in self.chunks:
             first = chunk.start if self.all_logits else chunk.stop - 1
             yield from ((chunk, position) for position in range(first, chunk.stop))
 
 
-def schedule(manifest: Manifest, *, quick: bool) -> list[Step]:
+def schedule(manifest: Manifest, *, quick: bool) -> list[Round]:
     """Ragged prefills, further chunks mixed with decodes, then decodes across a block edge."""
     limits = manifest.limits
     sequences, max_seq_len = limits.max_sequences, limits.max_seq_len
@@ -56,14 +56,16 @@ def schedule(manifest: Manifest, *, quick: bool) -> list[Step]:
         longest = max((reach for reach in reaches if reach <= _QUICK_LONGEST), default=0)
     else:
         longest = max([_FULL_SHORTEST, *reaches])
-    wishes = [
-        _wishes(_OPENINGS[i], longest if i == 0 else 0, limits.block_size, _DECODE_STEPS[quick])
+    wanted = [
+        _chunk_sizes(
+            _OPENINGS[i], longest if i == 0 else 0, limits.block_size, _DECODE_STEPS[quick]
+        )
         for i in range(count)
     ]
-    return _interleave(wishes, max_seq_len, limits.max_tokens)
+    return _interleave(wanted, max_seq_len, limits.max_tokens)
 
 
-def cases_of(chunk: Chunk, position: int, manifest: Manifest) -> Iterator[str]:
+def cases_of(chunk: Span, position: int, manifest: Manifest) -> Iterator[str]:
     """The report's rows that the logits at `position` count towards."""
     decode = chunk.start > 0 and chunk.stop - chunk.start == 1
     yield "decode" if decode else "chunked prefill" if chunk.start else "ragged prefill"
@@ -73,14 +75,14 @@ def cases_of(chunk: Chunk, position: int, manifest: Manifest) -> Iterator[str]:
         yield "past the window"
 
 
-def unreached_windows(steps: list[Step], manifest: Manifest) -> list[int]:
+def unreached_windows(steps: list[Round], manifest: Manifest) -> list[int]:
     """The windows that a sequence of this bundle can pass, but none in `steps` does."""
     reach = max(chunk.stop for step in steps for chunk in step.chunks)
     windows = {layer.window for layer in manifest.layers if layer.window}
     return sorted(w for w in windows if reach <= w < manifest.limits.max_seq_len)
 
 
-def _wishes(opening: tuple[int, ...], reach: int, block: int, decodes: int) -> list[int]:
+def _chunk_sizes(opening: tuple[int, ...], reach: int, block: int, decodes: int) -> list[int]:
     """One sequence's new tokens per step. Its decodes start two short of a block edge."""
     start = sum(opening)
     stop = -(-max(reach, start + 2) // block) * block - 2
@@ -88,11 +90,11 @@ def _wishes(opening: tuple[int, ...], reach: int, block: int, decodes: int) -> l
     return [*opening, *middle, *[1] * decodes]
 
 
-def _interleave(wishes: list[list[int]], max_seq_len: int, max_tokens: int) -> list[Step]:
-    """Grants each sequence's next wish in every step, as far as the limits go."""
-    queues = [_fitted(sizes, max_seq_len) for sizes in wishes]
+def _interleave(wanted: list[list[int]], max_seq_len: int, max_tokens: int) -> list[Round]:
+    """Takes each sequence's next chunk in every step, as far as the limits go."""
+    queues = [_fitted(sizes, max_seq_len) for sizes in wanted]
     lengths = [0] * len(queues)
-    steps: list[Step] = []
+    steps: list[Round] = []
     while any(queues):
         chunks, room = [], max_tokens
         # The order changes, so that no sequence keeps its row.
@@ -104,11 +106,11 @@ def _interleave(wishes: list[list[int]], max_seq_len: int, max_tokens: int) -> l
             if not queue[0]:
                 del queue[0]
             if count:
-                chunks.append(Chunk(sequence, lengths[sequence], lengths[sequence] + count))
+                chunks.append(Span(sequence, lengths[sequence], lengths[sequence] + count))
                 lengths[sequence] += count
                 room -= count
         if chunks:
-            steps.append(Step(tuple(chunks)))
+            steps.append(Round(tuple(chunks)))
     return steps
 
 
@@ -120,7 +122,7 @@ def _fitted(sizes: list[int], max_seq_len: int) -> list[int]:
     return sizes
 
 
-def _fixed_past_schedule(manifest: Manifest, quick: bool) -> list[Step]:
+def _fixed_past_schedule(manifest: Manifest, quick: bool) -> list[Round]:
     """For a concat engine whose profiles admit an empty past, and then none or only a long one."""
     limits = manifest.limits
     kv = min(manifest.kv, key=lambda kv: (not kv.past_len_max, kv.past_len_min))

@@ -2,7 +2,7 @@ from typing import NamedTuple
 
 import pytest
 
-from clikart_plugins.attention import KernelAttention
+from clikart_plugins.ops.attention.kernel import KernelAttention
 from tests.shim import ShimAttention
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from clikart_plugins.compiler import compile_kernels
+from clikart_plugins.cuda.compiler import compile_kernels
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.attention.variant import KIB, TARGETS, choose_variant
 from clikart_plugins.support import FP8_HEAD_DIMS, HEAD_DIMS
-from clikart_plugins.variant import KIB, TARGETS, choose_variant
 
 # The most shared memory that a block can have, from the CUDA programming guide.
 BLOCK_LIMITS = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from clikart_plugins import compiler, diskcache
-from clikart_plugins.variant import TARGETS, choose_variant
+from clikart_plugins.cuda import compiler, diskcache
+from clikart_plugins.ops.attention.variant import TARGETS, choose_variant
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def test_processes_that_race_see_only_whole_entries(folder):
     script = """
 import sys
 sys.path.insert(0, sys.argv[2])
-from clikart_plugins import diskcache
+from clikart_plugins.cuda import diskcache
 for _ in range(200):
     diskcache.write("name", sys.argv[1].encode() * 200_000)
     assert diskcache.read("name") in (b"a" * 200_000, b"b" * 200_000)

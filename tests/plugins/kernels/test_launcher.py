@@ -8,8 +8,8 @@ from pathlib import Path
 SCRIPT = """
 from threading import Thread
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.launcher import Args, cuda_launcher
-from clikart_plugins.variant import TARGETS, choose_variant
+from clikart_plugins.cuda.launcher import Args, cuda_launcher
+from clikart_plugins.ops.attention.variant import TARGETS, choose_variant
 
 launcher = cuda_launcher(0)
 assert launcher.target == TARGETS[90]

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.attention.cases import ragged_lengths
-from clikart_plugins.planning import Planner
-from clikart_plugins.planning import layout as at
+from clikart_plugins.ops.attention.planning import Planner
+from clikart_plugins.ops.attention.planning import layout as at
 from tests.support.attention_problem import scattered_indices
 
 H100 = Planner(

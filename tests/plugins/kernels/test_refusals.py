@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from clikart_plugins.attention import KernelAttention
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.support import check_supported
 from tests.shim import ShimAttention
 from tests.support.attention_problem import Problem, layer

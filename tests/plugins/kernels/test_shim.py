@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clikart_plugins.compiler import sources
+from clikart_plugins.cuda.compiler import sources
 from tests import shim
 from tests.support.attention_problem import Problem, layer
 

@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from clikart_plugins.attention import KernelAttention
-from clikart_plugins.launcher import Args, Kernels
-from clikart_plugins.reference import ReferenceAttention
+from clikart_plugins.cuda.launcher import Args, Kernels
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import KVCache, LayerSpec
 from tests.shim import ShimLauncher
 from tests.support.attention_problem import layer

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from clikart_trt import ClikartError
-from clikart_trt.backends import choose_backend, host, library
+from clikart_trt.backends import host
+from clikart_trt.backends.choice import choose_backend
 from clikart_trt.backends.host import CPU, RTX, TENSORRT, device_for
+from clikart_trt.backends.tensorrt import library
 from clikart_trt.bundle import Bundle
-from clikart_trt.manifest import Artifact, Manifest
+from clikart_trt.bundle.manifest import Artifact, Manifest
 from tests.support import double
 
 pytestmark = pytest.mark.usefixtures("on_double")

@@ -6,14 +6,14 @@ import onnx
 import pytest
 import torch
 
-from clikart_builder.engines import build_plans
+from clikart_builder.targets.plans import build_plans
 from clikart_trt import ClikartError
 from clikart_trt.backends import host
-from clikart_trt.backends.engine import load_engines
+from clikart_trt.backends.tensorrt.engines import load_engines
 from clikart_trt.bundle import BundleWriter
-from clikart_trt.manifest import Limits, Manifest
-from clikart_trt.signature import Signature
-from clikart_trt.specs import Profile, ShapeProfile
+from clikart_trt.bundle.manifest import Manifest
+from clikart_trt.bundle.signature import Signature
+from clikart_trt.specs import Limits, Profile, ShapeProfile
 from tests.support.double import runtime as double_runtime
 
 pytestmark = pytest.mark.usefixtures("on_double")

@@ -9,7 +9,7 @@ import torch
 
 from clikart_trt.backends.base import PackedBatch
 from clikart_trt.backends.graphed import GraphedBackend, decode_buckets
-from clikart_trt.manifest import Limits
+from clikart_trt.specs import Limits
 from tests.support.double import memory
 
 

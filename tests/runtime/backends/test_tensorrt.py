@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from clikart_plugins import diskcache
-from clikart_plugins.reference import ReferenceAttention
+from clikart_plugins.cuda import diskcache
+from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams
 from clikart_trt.backends import host
-from clikart_trt.backends.engine import Engine
+from clikart_trt.backends.tensorrt.engines import Engine
 from clikart_trt.bundle import Bundle
 from tests.shim import ShimAttention
 from tests.support import double, toy

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from clikart_plugins.params import AttentionParams
-from clikart_plugins.reference import ReferenceAttention, plain_attention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_trt import KVCache, LayerSpec
 from clikart_trt.cache import CacheError, step_buffer
 from tests.support.cache_model import FULL, SLOTS, WINDOW, make_cache
@@ -189,7 +189,7 @@ def test_a_decode_step_loops_over_neither_sequences_nor_layers():
 def test_a_long_context_decode_uploads_only_what_changed(monkeypatch):
     sent = []
     monkeypatch.setattr(step_buffer, "shares_host_memory", lambda device: False)
-    monkeypatch.setattr(step_buffer.StagingRing, "send", lambda ring, *spans: sent.append(spans))
+    monkeypatch.setattr(step_buffer.UploadRing, "send", lambda ring, *spans: sent.append(spans))
     cache = KVCache([LayerSpec(kv_heads=1, head_dim=1)], max_sequences=8, max_seq_len=131_072)
     handles = [cache.add_sequence() for _ in range(8)]
     cache.prepare_step(handles, [128_000] * 8)

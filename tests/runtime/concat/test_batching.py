@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from clikart_trt.concat import ConcatBackend, ConcatCache
 
 from clikart_trt import Runtime
+from clikart_trt.bundle.manifest import Manifest
+from clikart_trt.bundle.signature import Input, Signature
 from clikart_trt.cache import CacheError
-from clikart_trt.concat import ConcatBackend, ConcatCache
-from clikart_trt.manifest import Limits, Manifest
-from clikart_trt.signature import Input, Signature
-from clikart_trt.specs import Profile
+from clikart_trt.specs import Limits, Profile
 
 VOCAB, WINDOW, LONGEST = 12, 7, 40
 LIMITS = Limits(max_sequences=4, max_seq_len=LONGEST, max_tokens=4 * LONGEST)

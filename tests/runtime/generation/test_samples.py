@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from clikart_trt import Engine, SamplingParams
-from clikart_trt.manifest import Limits
+from clikart_trt.specs import Limits
 from samples import deploy, transformers_runtime
 from tests.shim import ShimAttention
 from tests.support.generation import assert_all_freed, greedy, random_prompts

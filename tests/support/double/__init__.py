@@ -12,7 +12,9 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from clikart_trt import Runtime
-from clikart_trt.backends import choose_backend, host, library
+from clikart_trt.backends import host
+from clikart_trt.backends.choice import choose_backend
+from clikart_trt.backends.tensorrt import library
 from clikart_trt.bundle import Bundle
 from tests.shim import ShimAttention
 from tests.support.double import builder, memory, plugin_api, runtime
@@ -56,7 +58,7 @@ def install(monkeypatch, device="cpu", real_plugin_classes=True):
 
         def load(path, *, backend="auto", attention=None, **options):
             bundle = path if isinstance(path, Bundle) else Bundle.open(path)
-            if bundle.manifest.layers and choose_backend(bundle, backend) != host.CPU:
+            if bundle.manifest.ops and choose_backend(bundle, backend) != host.CPU:
                 attention = attention or ShimAttention
             return real(bundle, backend=backend, attention=attention, **options)
 

@@ -6,7 +6,7 @@ from math import prod
 
 import torch
 
-from clikart_trt.backends.graphed import GraphedBackend
+from clikart_trt.backends import cuda_graphs
 from tests.shim import ShimLauncher
 
 ALIGNMENT = 256
@@ -70,7 +70,7 @@ class ImitatedGraph:
 
 
 def imitate_capture(monkeypatch):
-    """Makes `GraphedBackend` capture on the CPU, with the double and the shim as its device.
+    """Makes `CudaGraphs` capture on the CPU, with the double and the shim as its device.
 
     As on a GPU, nothing runs during capture, and a replay runs no Python of ours: every shape,
     address and kernel argument stays as it was captured.
@@ -96,12 +96,9 @@ def imitate_capture(monkeypatch):
         kernels = real(launcher, variant)
         return kernels._make(map(deferred, kernels))
 
-    def init(backend, *args, real=GraphedBackend.__init__, capture=True, **options):
-        real(backend, *args, capture=capture, **options)
-        backend._capture = capture
-
     monkeypatch.setattr(ShimLauncher, "load", load)
-    monkeypatch.setattr(GraphedBackend, "__init__", init)
+    monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", ImitatedGraph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *device: None)

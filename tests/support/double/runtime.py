@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 
-from clikart_trt.backends.engine import DTYPES
+from clikart_trt.backends.tensorrt.engines import DTYPES
 from tests.support.double import dense, memory, plugin_api
 from tests.support.double.builder import ITensor, Strict, fail, lacks_nvidias_plugins, read_plan
 

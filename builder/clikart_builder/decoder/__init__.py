@@ -1,0 +1,1 @@
+"""Loads an ONNX decoder, lowers its fused operators, finds its inputs' roles, and runs it."""

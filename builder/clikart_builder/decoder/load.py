@@ -1,0 +1,49 @@
+"""Loads an ONNX decoder, without its weights, into the one form that every later stage reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from clikart_builder.decoder.detect import detect
+from clikart_builder.decoder.lowering import lower
+from clikart_builder.decoder.normalize import upgrade_opset, use_tied_weights_in_place, widen
+from clikart_builder.graph.edit import BOOL, MOVERS, branch, follow, replace, tidy
+from clikart_builder.graph.files import read_model
+from clikart_trt.bundle.signature import Signature
+
+
+@dataclass(frozen=True)
+class Decoder:
+    model: ir.Model
+    """float32, with standard operators only and attention written out as two products."""
+    signature: Signature
+    original: ir.Model
+    """float32, with its fused operators: what the bundle is compared with."""
+    config: dict[str, Any]
+    files: list[Path]
+
+
+def load_decoder(path: str | Path, config: dict[str, Any] | None = None) -> Decoder:
+    original, files = read_model(Path(path))
+    widen(original)
+    original = _with_past_branch(original)
+    use_tied_weights_in_place(original)
+    original = tidy(original)
+    model = tidy(original)
+    upgrade_opset(model)
+    model = lower(model)
+    return Decoder(model, detect(model), original, config or {}, files)
+
+
+def _with_past_branch(model: ir.Model) -> ir.Model:
+    """Of a merged decoder, keeps the branch that reads the past. It takes an empty past too."""
+    inputs = [value for value in model.graph.inputs if value.const_value is None]
+    model.graph.inputs[:] = inputs  # older files list their weights as inputs
+    for flag in (value for value in inputs if value.dtype == BOOL):
+        for node, _ in list(follow(flag, lambda node: node.op_type in MOVERS)):
+            if node.op_type == "If":
+                for old, new in zip(node.outputs, branch(node, True).outputs, strict=True):
+                    replace(old, new)
+    return tidy(model)

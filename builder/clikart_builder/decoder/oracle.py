@@ -1,0 +1,108 @@
+"""The source model's own answers, which every bundle is compared with."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from clikart_builder.decoder.load import Decoder
+from clikart_builder.graph.edit import tidy
+from clikart_builder.graph.evaluate import Evaluator
+from clikart_trt.bundle.feeds import control_feeds
+from clikart_trt.bundle.signature import Input, Signature
+
+EncoderInputs = Mapping[str, np.ndarray]
+"""An encoder-decoder's cross-attention and encoder inputs by name, for a batch of one."""
+
+
+class Answer(NamedTuple):
+    """One whole sequence of n tokens, in float32."""
+
+    logits: np.ndarray
+    """`[n, vocab]`."""
+    keys: list[np.ndarray]
+    """Per layer, `[kv_heads, n, head_dim]`."""
+    values: list[np.ndarray]
+
+
+class Reference(Protocol):
+    def run(self, tokens: Sequence[int], encoder: EncoderInputs | None = None) -> Answer: ...
+
+
+class Oracle:
+    """Runs the file as exported on onnxruntime, with none of our lowering or rewriting."""
+
+    def __init__(self, decoder: Decoder, model: ir.Model | None = None) -> None:
+        """`model` is another graph with the decoder's inputs and outputs, to run in its place."""
+        self._signature = decoder.signature
+        # onnxruntime has no CPU kernel for a GroupQueryAttention that also normalizes q and k.
+        nodes = decoder.original.graph
+        on_cpu = not any(n.op_type == "GroupQueryAttention" and any(n.inputs[14:16]) for n in nodes)
+        model = tidy(model or (decoder.original if on_cpu else decoder.model))
+        for node in model.graph:
+            # These trade accuracy for speed, and keep only a window of the cache.
+            for name in ("accuracy_level", "sliding_window_cache"):
+                node.attributes.pop(name, None)
+        self._inputs = {value.name: value for value in model.graph.inputs}
+        wanted = {self._signature.logits, *(tensor.present for tensor in self._signature.kv)}
+        self._outputs = {value.name: value for value in model.graph.outputs if value.name in wanted}
+        self._evaluate = Evaluator(
+            model.graph.inputs, list(self._outputs.values()), model.opset_imports
+        )
+
+    def run(self, tokens: Sequence[int], encoder: EncoderInputs | None = None) -> Answer:
+        signature = self._signature
+        cached = sorted(signature.having("key", "value"), key=lambda tensor: tensor.layer or 0)
+        batch, new = signature.having("ids")[0].dims
+        step = new if isinstance(new, int) else len(tokens)
+        ids = np.zeros(
+            (batch if isinstance(batch, int) else 1, -(-len(tokens) // step) * step), int
+        )
+        ids[:, : len(tokens)] = tokens
+        state = empty_state(signature, *ids.shape)
+        state |= {name: array.repeat(len(ids), axis=0) for name, array in (encoder or {}).items()}
+        logits = []
+        for past in range(0, len(tokens), step):
+            feeds = step_feeds(signature, ids, past, past + step) | state
+            results = self._evaluate({self._inputs[name]: array for name, array in feeds.items()})
+            logits.append(results[self._outputs[signature.logits]][0].reshape(step, -1))
+            state |= {tensor.name: results[self._outputs[tensor.present]] for tensor in cached}
+        keys, values = (
+            [
+                _by_head(t, state[t.name], len(ids))[:, : len(tokens)]
+                for t in cached
+                if t.role == role
+            ]
+            for role in ("key", "value")
+        )
+        return Answer(np.concatenate(logits)[: len(tokens)], keys, values)
+
+
+def empty_state(
+    signature: Signature, batch: int, length: int, past: int = 0
+) -> dict[str, np.ndarray]:
+    """A cache for `length` tokens, after `past` of zeros. An encoder's inputs are seeded noise."""
+    sizes = {"batch": batch, "past": past, "total": signature.capacity or length, "encoder": 7}
+    rng, state = np.random.default_rng(0), {}
+    for tensor in (*signature.kv, *signature.having("encoder_states", "encoder_mask")):
+        shape = [sizes[dim] if isinstance(dim, str) else dim for dim in tensor.dims]
+        if tensor.role in ("key", "value", "encoder_mask"):
+            state[tensor.name] = np.full(shape, tensor.role == "encoder_mask", tensor.dtype)
+        else:
+            state[tensor.name] = rng.standard_normal(shape).astype(tensor.dtype)
+    return state
+
+
+def step_feeds(signature: Signature, ids: np.ndarray, past: int, end: int) -> dict[str, np.ndarray]:
+    """The control inputs that feed the columns `past:end` of `ids`."""
+    static = any("total" in tensor.dims for tensor in signature.kv)
+    total = signature.capacity or ids.shape[1] if static else end
+    real = np.tile(np.arange(total) < end, (len(ids), 1))
+    positions = np.tile(np.arange(past, end), (len(ids), 1))
+    return control_feeds(signature, ids[:, past:end], positions, real, past)
+
+
+def _by_head(tensor: Input, present: np.ndarray, batch: int) -> np.ndarray:
+    rows = np.moveaxis(present, tensor.length_axis, -2)
+    return rows.reshape(batch, -1, *rows.shape[-2:])[0]

@@ -1,0 +1,1 @@
+"""Turns a decoder into the graph of a cache layout."""

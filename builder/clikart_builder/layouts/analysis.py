@@ -1,0 +1,83 @@
+"""Everything that can be known of a build without reading a weight. `inspect` shows it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from clikart_builder.decoder.load import Decoder, load_decoder
+from clikart_builder.layouts.concat import concat_graph
+from clikart_builder.layouts.config import declared_limit, reconcile
+from clikart_builder.layouts.packed.pack import Packed, pack
+from clikart_builder.layouts.profiles import DEFAULT_BATCH, default_kv, make_profiles
+from clikart_builder.layouts.survey import NotPageable, Survey, past_limit_error
+from clikart_builder.options import BuildOptions
+from clikart_builder.sources.find import Source
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops import AnyOp
+from clikart_plugins.ops.base import Op
+from clikart_trt.bundle.signature import Signature
+from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
+
+
+@dataclass(frozen=True)
+class Analysis:
+    decoder: Decoder
+    layout: Layout
+    model: ir.Model
+    """The float32 graph to build: packed, or in the concat layout the decoder itself."""
+    packed: Packed | None
+    """With the graph's own attention. None only in the concat layout, if it cannot be paged."""
+    ops: tuple[AnyOp, ...]
+    """The ops to build. Attention may follow the config instead. Empty in the concat layout."""
+    kv: tuple[KVSpecOptions, ...]
+    limits: Limits
+    profiles: tuple[Profile, ...]
+
+    @property
+    def signature(self) -> Signature:
+        return self.decoder.signature
+
+    @property
+    def amended(self) -> bool:
+        return bool(self.packed and self.ops and self.ops != self.packed.ops)
+
+
+def analyze(source: Source, options: BuildOptions) -> Analysis:
+    layout, follow, batch = options.layout, options.follow, options.batch
+    decoder = load_decoder(source.onnx, source.config)
+    signature = decoder.signature
+    table = None
+    with suppress(NotPageable):
+        table = Survey(decoder.model, signature, max_seq_len=0).position_limit()
+    model_limit = min(filter(None, (table, declared_limit(source.config))), default=None)
+    if (ranges := options.ranges) is None:
+        fixed = signature.having("ids")[0].dims[0]
+        usual = fixed if isinstance(fixed, int) and layout == "concat" else DEFAULT_BATCH
+        ranges = (default_kv(model_limit, usual if batch is None else batch),)
+
+    def profiles(ops: Sequence[Op]) -> tuple[Limits, tuple[Profile, ...]]:
+        sizes = {"max_tokens": options.max_tokens, "encoder_len": options.encoder_len}
+        return make_profiles(ranges, layout, signature, ops, **sizes, model_limit=model_limit)
+
+    longest = profiles(())[0].max_seq_len
+    if table is not None and longest > table:
+        raise past_limit_error(
+            f"The range reaches {longest:,} tokens, but the model's positions end at {table:,}.",
+            table,
+        )
+    if layout != "concat":
+        packed = pack(decoder, longest)
+        ops = reconcile(packed.ops, source.config, longest, follow)
+        return Analysis(decoder, layout, packed.model, packed, ops, ranges, *profiles(ops))
+    if follow == "config":
+        raise ClikartError("`--follow config` changes attention, so it needs a packed layout.")
+    try:
+        packed = pack(decoder, longest)
+    except ClikartError:
+        model = concat_graph(decoder, longest, pageable=False)
+        return Analysis(decoder, layout, model, None, (), ranges, *profiles(()))
+    reconcile(packed.ops, source.config, longest, follow)  # It may have lost its window too.
+    model = concat_graph(decoder, longest, pageable=True)
+    return Analysis(decoder, layout, model, packed, (), ranges, *profiles(()))

@@ -1,0 +1,1 @@
+"""The graph of the paged and continuous layouts, with one matcher for each op."""

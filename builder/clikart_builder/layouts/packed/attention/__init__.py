@@ -1,0 +1,1 @@
+"""Finds each layer's attention, measures it and puts the op in its place."""

@@ -1,0 +1,43 @@
+"""Cuts the packed graph at its ops."""
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from clikart_builder.graph.edit import ancestors, dependents, extract, reads
+from clikart_builder.layouts.packed.finish import token_axis
+from clikart_builder.layouts.survey import NotPageable
+from clikart_plugins.ops.base import DOMAIN
+
+
+@dataclass(frozen=True)
+class Piece:
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+    nodes: list[ir.Node]
+
+
+def cut(model: ir.Model) -> list[Piece]:
+    """Each node goes in the first piece that needs it. Weights go in every piece that does."""
+    graph = model.graph
+    live = dependents(graph, graph.inputs, shapes=True)
+    made = set(graph.inputs)
+    pieces: list[Piece] = []
+    owner: dict[ir.Value, Piece] = {}
+    for op in (*(node for node in graph if node.domain == DOMAIN), None):
+        outputs = reads(op) if op else list(graph.outputs)
+        nodes = ancestors(outputs, made.__contains__)
+        inputs = list(dict.fromkeys(v for node in nodes for v in reads(node) if v in made))
+        for value in inputs:
+            if token_axis(value) is None:
+                raise NotPageable(f"{value.name!r} {value.shape} passes between layers as a whole")
+            if value in owner and value not in owner[value].outputs:
+                owner[value].outputs.append(value)
+        pieces.append(Piece(inputs, outputs, nodes))
+        owner.update((v, pieces[-1]) for node in nodes for v in node.outputs if v in live)
+        made.update(owner, op.outputs if op else ())
+    return pieces
+
+
+def piece_models(model: ir.Model) -> list[ir.Model]:
+    return [extract(piece.inputs, piece.outputs, model.opset_imports) for piece in cut(model)]

@@ -1,0 +1,1 @@
+"""Measures a graph's ranges, and runs its products in fewer bits."""

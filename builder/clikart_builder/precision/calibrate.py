@@ -1,0 +1,199 @@
+"""Runs the rewritten graph once with its weights, before anything is built from it.
+
+The run measures the ranges that choose the precision, checks that no op outside attention mixes
+tokens, and compares the logits with the source's.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from clikart_builder.decoder.load import Decoder
+from clikart_builder.decoder.oracle import Oracle, empty_state, step_feeds
+from clikart_builder.graph.edit import FLOAT, dependents, name_of, op, reads, tidy
+from clikart_builder.graph.evaluate import Evaluator
+from clikart_builder.graph.trace import describe
+from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.finish import token_axis
+from clikart_builder.layouts.packed.pack import Packed
+from clikart_builder.layouts.packed.pieces import Piece
+from clikart_builder.layouts.packed.run import Arrays, PackedRun
+from clikart_builder.layouts.survey import NotPageable
+from clikart_builder.precision.convert import is_narrowed
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.base import DOMAIN
+from clikart_trt.bundle import program as names
+from clikart_trt.bundle.feeds import control_feeds
+from clikart_trt.bundle.signature import Signature
+
+_TOKENS = 96
+_AGREEMENT = 1e-3
+"""Of the largest logit. Two float32 runs of one model differ by about 1e-6 of it."""
+_INDEPENDENCE = 1e-4
+"""Of a tensor's largest element. Quantizing by the batch's range moves it by about 4e-3."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    ranges: dict[str, float]
+    """By name, the largest magnitude of each value that may become 16-bit."""
+    kv_amax: tuple[tuple[float, float], ...] = ()
+    mixes_tokens: bool = False
+    """A concat graph's logits may depend on a sequence's neighbours or padding."""
+
+
+def calibrate(analysis: Analysis) -> Calibration:
+    decoder, longest = analysis.decoder, analysis.limits.max_seq_len
+    if analysis.layout == "concat" or analysis.packed is None:
+        return calibrate_concat(decoder, analysis.model, analysis.packed, longest)
+    return calibrate_packed(decoder, analysis.packed, longest)
+
+
+def calibrate_packed(decoder: Decoder, packed: Packed, max_seq_len: int) -> Calibration:
+    tokens = _sample(decoder.signature.vocab, max_seq_len)
+    run = _CheckedRun(packed, max_seq_len)
+    answer = run.run(tokens)
+    _compare(answer.logits, Oracle(decoder).run(tokens).logits)
+    pairs = zip(answer.keys, answer.values, strict=True)
+    return Calibration(run.ranges, tuple((_largest(k), _largest(v)) for k, v in pairs))
+
+
+def calibrate_concat(
+    decoder: Decoder, model: ir.Model, packed: Packed | None, max_seq_len: int
+) -> Calibration:
+    signature = decoder.signature
+    batch, new = signature.having("ids")[0].dims
+    tokens = _sample(signature.vocab, max_seq_len)
+    ids = np.resize(tokens, (_fixed(batch, 1), _fixed(new, len(tokens))))
+    few = ids[:, : _fixed(new, 2)]
+    _compare(Oracle(decoder, model).run(tokens[:8]).logits, Oracle(decoder).run(tokens[:8]).logits)
+
+    model = tidy(model)
+    inputs = {value.name: value for value in model.graph.inputs}
+    data = dependents(model.graph, [inputs[signature.having("ids")[0].name]], shapes=False)
+    peaks = _peaks(model.graph, data, model.graph.outputs)
+    feeds = step_feeds(signature, ids, 0, ids.shape[1]) | empty_state(signature, *ids.shape)
+    evaluate = Evaluator(model.graph.inputs, list(peaks.values()), model.opset_imports)
+    results = evaluate({inputs[name]: array for name, array in feeds.items()})
+    ranges = {name: float(results[peak]) for name, peak in peaks.items()}
+    mixes = _mixes_tokens(decoder, packed, tokens, max_seq_len)
+    return Calibration(ranges, mixes_tokens=mixes or _sees_padding(signature, model, few))
+
+
+def _sees_padding(signature: Signature, model: ir.Model, ids: np.ndarray) -> bool:
+    """With a mask and per-sequence positions, the runtime pads short pasts on the left."""
+    positions = [tensor for tensor in signature.having("positions") if len(tensor.dims) == 2]
+    grows = "past" in signature.having("key")[0].dims
+    if not (grows and positions and signature.having("mask", "pair_mask")):
+        return False
+    logits = next(value for value in model.graph.outputs if value.name == signature.logits)
+    evaluate = Evaluator(model.graph.inputs, [logits], model.opset_imports)
+
+    def run(padding: int) -> np.ndarray:
+        counting = np.indices((len(ids), padding + ids.shape[1]))[1] - padding
+        feeds = control_feeds(signature, ids, counting[:, padding:], counting >= 0, padding)
+        feeds |= empty_state(signature, len(ids), ids.shape[1], padding)
+        return evaluate({value: feeds[name_of(value)] for value in model.graph.inputs})[logits]
+
+    alone = run(0)
+    return not _largest(run(2) - alone) <= _AGREEMENT * _largest(alone)
+
+
+def _mixes_tokens(decoder: Decoder, packed: Packed | None, tokens: list[int], longest: int) -> bool:
+    """A decoder is taken to, unless it passes the same proofs as a paged one."""
+    if decoder.signature.has_encoder:
+        return any(node.op_type == "DynamicQuantizeLinear" for node in decoder.model.graph)
+    if packed is None:
+        return True
+    try:
+        _CheckedRun(packed, longest).run(tokens[:16])
+    except NotPageable:
+        return True
+    return False
+
+
+class _CheckedRun(PackedRun):
+    def __init__(self, packed: Packed, max_seq_len: int) -> None:
+        super().__init__(packed)
+        self.max_seq_len = max_seq_len
+        self.data = dependents(self.model.graph, self.model.graph.inputs[:1], shapes=False)
+        self.ranges: dict[str, float] = {}
+
+    def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
+        into_ops = (v for v in piece.outputs if any(n.domain == DOMAIN for n in v.consumers()))
+        peaks = _peaks(piece.nodes, self.data, into_ops)
+        outputs = [*piece.outputs, *peaks.values()]
+        evaluate = Evaluator(piece.inputs, outputs, self.model.opset_imports)
+        results = evaluate(arrays)
+        self.ranges |= {name: float(results.pop(peak)) for name, peak in peaks.items()}
+        if self.first_moved(piece, piece.outputs, evaluate, arrays, results) is not None:
+            inner = [v for node in piece.nodes for v in node.outputs if token_axis(v) is not None]
+            evaluate = Evaluator(piece.inputs, inner, self.model.opset_imports)
+            moved = self.first_moved(piece, inner, evaluate, arrays, evaluate(arrays))
+            node = moved.producer() if moved else None
+            assert node is not None
+            raise NotPageable(
+                f"outside attention, {describe(node)} mixes tokens: its result for one token "
+                "changes with the tokens packed beside it"
+            )
+        return results
+
+    def first_moved(
+        self, piece: Piece, watched: list[ir.Value], run: Evaluator, arrays: Arrays, whole: Arrays
+    ) -> ir.Value | None:
+        """Runs a few tokens again: reordered, and beside one at the last position."""
+        first = piece.inputs[0]
+        count = arrays[first].shape[token_axis(first) or 0]
+        picked = np.array([count - 1, count // 3, count // 2, 0])
+        feeds = {value: arrays[value].take(picked, token_axis(value)) for value in piece.inputs}
+        for value, array in feeds.items():
+            if value.name == names.POSITION_IDS:
+                array[-1] = self.max_seq_len - 1
+            elif value.name == names.LOGIT_ROWS:
+                array[:] = np.arange(len(picked))
+        again = run(feeds)
+        for value in watched:
+            before = whole[value].take(picked[:-1], token_axis(value)).astype(np.float32)
+            after = again[value].take(range(len(picked) - 1), token_axis(value))
+            if _largest(after - before) > _INDEPENDENCE * _largest(before):
+                return value
+        return None
+
+
+def _peaks(
+    nodes: Iterable[ir.Node], data: set[ir.Value], also: Iterable[ir.Value]
+) -> dict[str, ir.Value]:
+    """New values that hold the largest magnitudes around each product, and of `also`."""
+    around = (v for n in nodes if is_narrowed(n, data) for v in (*reads(n), *n.outputs))
+    peaks = {}
+    for value in dict.fromkeys((*around, *also)):
+        if value in data and value.dtype == FLOAT:
+            peaks[name_of(value)] = peak = op.ReduceMax(op.Abs(value), keepdims=0)
+            peak.dtype = FLOAT
+    return peaks
+
+
+def _sample(vocab: int, max_seq_len: int) -> list[int]:
+    """Log-uniform ids: tokenizers give the low ids to frequent tokens, so these fall as in text."""
+    draws = np.random.default_rng(0).random(min(_TOKENS, max_seq_len))
+    return (vocab**draws - 1).astype(int).tolist()
+
+
+def _compare(ours: np.ndarray, source: np.ndarray) -> None:
+    if not np.isfinite(source).all():
+        raise ClikartError("The source model's own logits are not finite on onnxruntime.")
+    if not (error := _largest(ours - source)) <= _AGREEMENT * _largest(source):
+        raise ClikartError(
+            f"The rewritten graph's logits differ from the source model's by {error:.2g}, so "
+            "nothing was built. Please report the model. `--layout concat` rewrites the least."
+        )
+
+
+def _largest(array: np.ndarray) -> float:
+    return float(np.abs(array).max(initial=0))
+
+
+def _fixed(dim: int | str, otherwise: int) -> int:
+    return dim if isinstance(dim, int) else otherwise

@@ -1,0 +1,177 @@
+"""Runs the products in 16 bits, and leaves everything between them in float32.
+
+So norms, rotary angles and the residual stream never round or overflow, and TensorRT fuses the
+casts into their neighbours. Each product is float16, the finer type, unless its measured range
+comes near float16's limit.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from clikart_builder.graph.edit import (
+    FLOAT,
+    MOVERS,
+    PRODUCTS,
+    SHAPE_READERS,
+    constant,
+    dependents,
+    op,
+    operand,
+    reads,
+    tidy,
+)
+from clikart_builder.graph.trace import describe
+from clikart_builder.graph.weights import Retyped
+from clikart_builder.options import DType
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.base import DOMAIN
+
+FLOAT16, BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+_FLOAT16_MAX = 65504.0
+# Ranges are measured on a few hundred tokens. Outliers sit in the same few layers for any text
+# and vary by a small factor, so a product within 16x of the limit counts as out of range.
+_FLOAT16_SAFE = _FLOAT16_MAX / 16
+_NEUTRAL = MOVERS | {"ScatterElements", "ScatterND", "TensorScatter"}
+
+
+@dataclass(frozen=True)
+class Converted:
+    model: ir.Model
+    dtype: str
+    """The coarsest type among the products."""
+    attention_dtype: str
+
+
+def convert(
+    model: ir.Model,
+    ranges: Mapping[str, float],
+    dtype: DType,
+    tokens: str,
+    cache: Iterable[str] = (),
+) -> Converted:
+    """A converted copy of a float32 graph whose values have types.
+
+    `ranges` has each value's largest magnitude, and `tokens` names the token ids. `cache` names
+    the KV inputs and outputs of a concat graph, which take the attention's type.
+    """
+    model = tidy(model)
+    graph, cache = model.graph, set(cache)
+    ends = [value for value in (*graph.inputs, *graph.outputs) if value.name in cache]
+    data = dependents(graph, [v for v in graph.inputs if v.name == tokens], shapes=False)
+
+    def choose(values: Iterable[ir.Value], what: str) -> ir.DataType:
+        largest = max(ranges.get(value.name or "", 0.0) for value in values)
+        if dtype == "float16" and largest > _FLOAT16_MAX:
+            raise ClikartError(
+                f"{what} reaches {largest:,.0f}, beyond float16. Use `--dtype auto` or bfloat16."
+            )
+        if dtype in ("float16", "bfloat16"):
+            return ir.DataType[dtype.upper()]
+        return FLOAT16 if largest < _FLOAT16_SAFE else BFLOAT16
+
+    calls = [node for node in graph if node.domain == DOMAIN]
+    attention = choose(
+        [*ends, *(v for n in calls for v in reads(n))], "The range of attention's inputs"
+    )
+    if dtype == "float32" and not calls:
+        return Converted(model, dtype, dtype)
+
+    products = {
+        node: choose([*reads(node), *node.outputs], f"The range of {describe(node)}")
+        for node in graph
+        if dtype != "float32" and is_narrowed(node, data)
+    }
+    narrower = _Narrower()
+    for value in graph.inputs:
+        if value.name in cache:
+            narrower.retype(value, attention, cache=True)
+    for node in list(graph):
+        if node.domain == DOMAIN:
+            narrower.run_in(node, attention)
+        elif node in products:
+            narrower.run_in(node, products[node])
+        elif node.op_type in _NEUTRAL and any(map(narrower.is_cache, reads(node))):
+            narrower.run_in(node, attention, cache=True)
+    for index, value in enumerate(graph.outputs):
+        if value.name in cache:
+            graph.outputs[index] = narrower.take_name(value, attention)
+    used = set(products.values())
+    coarsest = "bfloat16" if BFLOAT16 in used else "float16" if used else "float32"
+    return Converted(tidy(model), coarsest, attention.name.lower())
+
+
+def is_narrowed(node: ir.Node, data: set[ir.Value]) -> bool:
+    """A product or an embedding, of values that come from the tokens (`data`)."""
+    embeds = node.op_type == "Gather" and operand(node, 0) not in data
+    output = node.outputs[0]
+    return (embeds or node.op_type in PRODUCTS) and output in data and output.dtype == FLOAT
+
+
+class _Narrower:
+    """Keeps a float32 form of each value for its other readers. Forms that no one reads die."""
+
+    def __init__(self) -> None:
+        self._forms: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
+        self._cache: set[ir.Value] = set()
+
+    def is_cache(self, value: ir.Value) -> bool:
+        return value in self._cache
+
+    def narrow(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        """Weights are converted themselves, under any Transpose or DequantizeLinear."""
+        if (value, dtype) not in self._forms:
+            node = value.producer()
+            if value.const_value is not None:
+                form = constant(Retyped(value.const_value, dtype))
+            elif node and node.op_type in ("Transpose", "DequantizeLinear") and _is_weight(node):
+                inputs = [
+                    self.narrow(v, dtype) if v and v.dtype == FLOAT else v for v in node.inputs
+                ]
+                kept = [a for a in node.attributes.values() if a.name != "output_dtype"]
+                form = ir.Node("", node.op_type, inputs, kept).outputs[0]
+            else:
+                form = op.Cast(value, to=dtype)
+            form.dtype, form.shape = dtype, value.shape
+            self._forms[value, dtype] = form
+        return self._forms[value, dtype]
+
+    def retype(self, value: ir.Value, dtype: ir.DataType, *, cache: bool) -> None:
+        """Makes `value` narrow, and gives its readers a float32 form."""
+        readers = [(n, slot) for n, slot in value.uses() if n.op_type not in SHAPE_READERS]
+        wide = op.Cast(value, to=FLOAT)
+        wide.dtype, wide.shape, value.type = FLOAT, value.shape, ir.TensorType(dtype)
+        for node, slot in readers:
+            node.replace_input_with(slot, wide)
+        self._forms[wide, dtype] = value
+        if cache:
+            self._cache.add(wide)
+        if value.is_graph_output():
+            assert value.graph is not None
+            wide.name, value.name = value.name, "narrow"
+            value.graph.outputs[value.graph.outputs.index(value)] = wide
+
+    def run_in(self, node: ir.Node, dtype: ir.DataType, *, cache: bool = False) -> None:
+        for slot, value in enumerate(node.inputs):
+            if value is not None and value.dtype == FLOAT:
+                node.replace_input_with(slot, self.narrow(value, dtype))
+                if node.domain == DOMAIN:  # backends bind the op's inputs by name
+                    self.take_name(value, dtype)
+        if node.op_type == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", dtype)
+        for output in node.outputs:
+            self.retype(output, dtype, cache=cache)
+
+    def take_name(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        form = self.narrow(value, dtype)
+        form.name, value.name = value.name, "wide"
+        return form
+
+
+def _is_weight(node: ir.Node) -> bool:
+    source = operand(node, 0)
+    producer = source.producer()
+    return source.const_value is not None or (
+        producer is not None and producer.op_type == "DequantizeLinear" and _is_weight(producer)
+    )

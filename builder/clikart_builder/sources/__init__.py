@@ -1,0 +1,1 @@
+"""Finds a model, and exports a checkpoint to ONNX."""

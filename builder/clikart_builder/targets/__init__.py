@@ -1,0 +1,1 @@
+"""What each backend gets: profiles, TensorRT plans and the CPU graph."""

@@ -1,0 +1,87 @@
+"""Writes what each backend runs into the bundle."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from clikart_builder.graph.files import write_model
+from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.pieces import piece_models
+from clikart_builder.options import BuildOptions
+from clikart_builder.precision.convert import convert
+from clikart_builder.precision.int4 import restate_int4
+from clikart_builder.progress import Progress
+from clikart_builder.targets.plans import build_plans
+from clikart_builder.targets.plugin_graph import bind_plugins
+from clikart_trt.backends import host
+from clikart_trt.backends.tensorrt.library import load_library
+from clikart_trt.bundle.manifest import Artifact, make_program
+from clikart_trt.bundle.program import INPUT_IDS, Program
+
+
+@dataclass(frozen=True)
+class ArtifactMaker:
+    analysis: Analysis
+    ranges: Mapping[str, float]
+    options: BuildOptions
+    folder: Path
+    show: Progress
+
+    def make(self, backend: str) -> Artifact:
+        return self._cpu() if backend == host.CPU else self._plans(backend)
+
+    def _cpu(self) -> Artifact:
+        with self.show.stage("Write the CPU graph"):
+            paths = _write(self._split(self.analysis.model), self.folder / host.CPU)
+        files = [path.relative_to(self.folder).as_posix() for path in paths]
+        return Artifact(program=self._program(files), dtype="float32", attention_dtype="float32")
+
+    def _plans(self, backend: str) -> Artifact:
+        analysis, signature, dtype = self.analysis, self.analysis.signature, self.options.dtype
+        ids, cache = INPUT_IDS, []
+        if analysis.layout == "concat":
+            ids = signature.having("ids")[0].name
+            cache = [name for t in signature.kv for name in (t.name, t.present) if name]
+        if dtype == "auto" and signature.has_encoder:
+            dtype = "bfloat16"  # The ranges follow from the encoder, which we have not run.
+        converted = convert(analysis.model, self.ranges, dtype, ids, cache)
+        model = restate_int4(converted.model) if backend == host.TENSORRT else converted.model
+        if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
+            bind_plugins(model, analysis.ops, analysis.layout)
+            graphs = [model]
+        else:
+            graphs = self._split(model)
+        # Beside the bundle, since the system's temporary folder is often small or in memory.
+        with (
+            self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)) as advance,
+            tempfile.TemporaryDirectory(dir=self.folder) as scratch,
+        ):
+            files = build_plans(
+                _write(graphs, Path(scratch)),
+                analysis.profiles,
+                backend,
+                self.folder,
+                shape_values=self.options.shape_values,
+                on_plan=advance,
+            )
+        gpu = host.current_gpu() if backend == host.TENSORRT else None
+        return Artifact(
+            program=self._program(files),
+            dtype=converted.dtype,
+            attention_dtype=converted.attention_dtype,
+            tensorrt_version=load_library(backend).version,
+            gpu=gpu.arch if gpu else None,
+        )
+
+    def _split(self, model: ir.Model) -> list[ir.Model]:
+        return [model] if self.analysis.layout == "concat" else piece_models(model)
+
+    def _program(self, files: Sequence[str]) -> Program:
+        return make_program(files, self.analysis.layout, self.analysis.signature, self.analysis.ops)
+
+
+def _write(graphs: Sequence[ir.Model], folder: Path) -> list[Path]:
+    return [write_model(graph, folder / f"{index:03}.onnx") for index, graph in enumerate(graphs)]

@@ -1,0 +1,10 @@
+from .cache import KVCache as KVCache
+from .cache import LayerSpec as LayerSpec
+from .cache import StepIndices as StepIndices
+from .generation import AsyncEngine as AsyncEngine
+from .generation import Engine as Engine
+from .generation import SamplingParams as SamplingParams
+from .runtime import Runtime as Runtime
+from .specs import ClikartError as ClikartError
+from .specs import KVSpecOptions as KVSpecOptions
+from .specs import ShapeProfile as ShapeProfile

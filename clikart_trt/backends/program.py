@@ -1,0 +1,76 @@
+"""The one loop that runs a program, for every backend and for calibration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from clikart_plugins.ops.executors import Executors
+    from clikart_trt.bundle.program import OpCall, Program
+
+Tensors = MutableMapping[str, torch.Tensor]
+Allocate = Callable[[str, Sequence[int], torch.dtype], torch.Tensor]
+"""Gives the tensor for a stage's output, by its name, shape and type."""
+
+
+class Stage(Protocol):
+    """A dense graph or an op."""
+
+    @property
+    def inputs(self) -> Sequence[str]: ...
+
+    @property
+    def outputs(self) -> Sequence[str]: ...
+
+    def run(self, tensors: Tensors) -> None:
+        """Fills those of its outputs that `tensors` has, and adds the others."""
+
+
+class OpStage:
+    def __init__(self, call: OpCall, executors: Executors, allocate: Allocate) -> None:
+        self.inputs, self.outputs = call.inputs, call.outputs
+        self._index, self._executors, self._allocate = call.index, executors, allocate
+
+    def run(self, tensors: Tensors) -> None:
+        op, inputs = self._executors.ops[self._index], [tensors[name] for name in self.inputs]
+        shapes = op.output_shapes([tensor.shape for tensor in inputs])
+        types = op.output_types([tensor.dtype for tensor in inputs])
+        outputs = list(map(self._allocate, self.outputs, shapes, types))
+        self._executors.run(self._index, *inputs, *outputs)
+        tensors.update(zip(self.outputs, outputs, strict=True))
+
+
+def load_stages(
+    program: Program, graph: Callable[[str], Stage], executors: Executors, allocate: Allocate
+) -> list[Stage]:
+    """`graph` gives the stage that runs a file."""
+    return [
+        graph(stage) if isinstance(stage, str) else OpStage(stage, executors, allocate)
+        for stage in program.stages
+    ]
+
+
+def last_uses(stages: Sequence[Stage]) -> list[list[str]]:
+    """For each stage, the names of its tensors that no later stage reads."""
+    last = {name: i for i, stage in enumerate(stages) for name in (*stage.inputs, *stage.outputs)}
+    spent: list[list[str]] = [[] for _ in stages]
+    for name, index in last.items():
+        spent[index].append(name)
+    return spent
+
+
+class ProgramLoop:
+    def __init__(self, stages: Sequence[Stage], outputs: Sequence[str]) -> None:
+        self.stages = stages
+        self._spent = [[name for name in own if name not in outputs] for own in last_uses(stages)]
+        self._spent[-1] = []  # so that the last stage can run again, for further rows
+
+    def run(self, tensors: Tensors) -> None:
+        """Adds the outputs to `tensors`, and drops any other tensor after its last reader."""
+        for stage, spent in zip(self.stages, self._spent, strict=True):
+            stage.run(tensors)
+            for name in spent:
+                del tensors[name]

@@ -1,0 +1,1 @@
+"""Runs plans on full TensorRT or TensorRT-RTX."""

@@ -1,0 +1,137 @@
+"""What a bundle says of itself in `manifest.json`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import PureWindowsPath
+
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops import AnyOp
+from clikart_plugins.ops.base import Op, states_of
+from clikart_plugins.state import LayerSpec
+from clikart_plugins.tensorrt.inputs import engine_inputs
+from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, Program
+from clikart_trt.bundle.signature import Signature
+from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
+
+FORMAT_VERSION = 2
+
+
+class ManifestError(ClikartError):
+    """A manifest that cannot be read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What a backend's plans ask of a GPU, beside the cache."""
+
+    weight_bytes: int
+    scratch_bytes: int
+    kernels_per_step: int
+    """The launches of one decode step, TensorRT's and ours, without sampling."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    """What one backend runs."""
+
+    program: Program
+    dtype: str
+    attention_dtype: str
+    """The type of the ops' inputs and outputs, and of the cache."""
+    tensorrt_version: str | None = None
+    gpu: str | None = None
+    """What the plans are tied to, such as "sm_90". None where they run on any supported GPU."""
+    cost: Cost | None = None
+    """None on the CPU, and in a bundle of format 1."""
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.program.files
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRecord:
+    size: int
+    xxh128: str
+    """What `xxhsum -H2` prints. It finds damage at memory speed; it is no signature."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    format_version: int = FORMAT_VERSION
+    source: str
+    """The Hugging Face id or absolute path that was built."""
+    fingerprint: str
+    """Identifies the source's graph and weights, whatever the backend and precision."""
+    build_options: tuple[str, ...] = ()
+    """The `clikart-trt build` flags that make this bundle again."""
+    layout: Layout
+    kv: tuple[KVSpecOptions, ...]
+    limits: Limits
+    profiles: tuple[Profile, ...]
+    signature: Signature
+    """The source model's inputs. In the concat layout they are the engine's too."""
+    ops: tuple[AnyOp, ...]
+    """In the order in which they run. Empty in the concat layout."""
+    amended: bool = False
+    """The ops follow `config.json` where the source graph does not."""
+    mixes_tokens: bool = False
+    """Batching or padding would change this concat graph's results, so sequences run alone."""
+    kv_amax: tuple[tuple[float, float], ...] = ()
+    """Each layer's largest measured |key| and |value|, from which FP8 scales come."""
+    artifacts: dict[str, Artifact]
+    """By backend: "tensorrt", "tensorrt-rtx" or "onnxruntime"."""
+    tokenizer: str | None = None
+    """The folder inside the bundle that `AutoTokenizer` reads."""
+    eos_token_ids: tuple[int, ...] = ()
+    files: dict[str, FileRecord] = field(default_factory=dict)
+
+    @property
+    def layers(self) -> list[LayerSpec]:
+        return cache_layers(self.layout, self.signature, self.ops)
+
+    def to_json(self) -> str:
+        # NumPy scalars reach here from measurements.
+        return json.dumps(asdict(self), indent=1, default=lambda scalar: scalar.item()) + "\n"
+
+    def check_paths(self) -> None:
+        for name in [*self.files, *([self.tokenizer] if self.tokenizer else [])]:
+            # Windows paths take both kinds of slash, so this covers every platform.
+            path = PureWindowsPath(name)
+            if path.anchor or ".." in path.parts:
+                raise ManifestError(f"the path {name!r} leads outside the bundle")
+        for backend, artifact in self.artifacts.items():
+            for name in artifact.files:
+                if name not in self.files:
+                    raise ManifestError(f"it has no size and hash for {backend}'s file {name!r}")
+
+
+def cache_layers(layout: Layout, signature: Signature, ops: Sequence[Op]) -> list[LayerSpec]:
+    """What a model keeps for each sequence."""
+    if layout == "concat":
+        return signature.layer_specs()
+    return [state.spec for state in states_of(ops, layout)]
+
+
+def values_per_token(layout: Layout, signature: Signature, ops: Sequence[Op]) -> int:
+    """The cache's numbers for each token, padding included. Only the concat layout has none."""
+    return sum(
+        spec.kv_heads * sum(spec.unpadded)
+        if layout == "concat" and spec.unpadded
+        else spec.values_per_token
+        for spec in cache_layers(layout, signature, ops)
+    )
+
+
+def make_program(
+    files: Sequence[str], layout: Layout, signature: Signature, ops: Sequence[Op]
+) -> Program:
+    """The program of a model's graphs: its pieces, or one that is the whole model."""
+    if layout == "concat":
+        presents = (tensor.present for tensor in signature.inputs if tensor.present)
+        inputs = tuple(tensor.name for tensor in signature.inputs)
+        return Program(inputs, (signature.logits, *presents), tuple(files))
+    if len(files) == 1:
+        return Program((*PACKED_INPUTS, *engine_inputs(ops, layout)), (LOGITS,), tuple(files))
+    return Program.in_pieces(files, ops)

@@ -1,0 +1,93 @@
+"""What each input and output of a decoder with past and present tensors means."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+from clikart_plugins.state import LayerSpec
+
+Role = Literal[
+    "ids",  # [batch, new]
+    "positions",  # [batch, new], or [new]
+    "mask",  # [batch, total], 1 where a token is real
+    "pair_mask",  # [batch, 1, new, total]: true where seen if bool, else added to the scores
+    "past_length",  # scalar or [1]: the tokens already in the cache
+    "constant",  # always filled with `Input.fill`
+    "key",
+    "value",
+    "cross_key",
+    "cross_value",
+    "encoder_mask",  # [batch, encoder]
+    "encoder_states",  # [batch, encoder, hidden]
+]
+Dim = int | str
+"""A size, or one of "batch", "new", "past", "total" (past + new) and "encoder"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    name: str
+    role: Role
+    dtype: str
+    """A NumPy name, such as "int64" or "bfloat16"."""
+    dims: tuple[Dim, ...]
+    """A key or value with a "total" axis is a static cache: the graph writes into it."""
+    layer: int | None = None
+    present: str | None = None
+    """The output that holds this input's next state."""
+    fill: int = 0
+
+    @property
+    def length_axis(self) -> int:
+        """Where a key or value counts its tokens."""
+        named = [i for i, dim in enumerate(self.dims) if dim in ("past", "total", "encoder")]
+        return named[0] if named else len(self.dims) - 2
+
+    @property
+    def head_size(self) -> int:
+        return [dim for dim in self.dims if isinstance(dim, int)][-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    inputs: tuple[Input, ...]
+    logits: str
+    """The name of the output `[batch, new, vocab]`."""
+    vocab: int
+    capacity: int | None = None
+    """The size of "total", where the file fixes the length of a static cache."""
+
+    def having(self, *roles: Role) -> list[Input]:
+        return [tensor for tensor in self.inputs if tensor.role in roles]
+
+    @property
+    def kv(self) -> list[Input]:
+        return self.having("key", "value", "cross_key", "cross_value")
+
+    @property
+    def kv_pairs(self) -> list[tuple[Input, Input]]:
+        """Each layer's self-attention key and value."""
+        keys, values = (
+            sorted(self.having(role), key=lambda tensor: tensor.layer or 0)
+            for role in ("key", "value")
+        )
+        return list(zip(keys, values, strict=True))
+
+    def layer_specs(self) -> list[LayerSpec]:
+        """What the KV inputs hold."""
+        specs = []
+        for key, value in self.kv_pairs:
+            sizes = key.head_size, value.head_size
+            per_token = prod(d for i, d in enumerate(key.dims) if i and isinstance(d, int))
+            specs.append(
+                LayerSpec(
+                    kv_heads=per_token // key.head_size,
+                    head_dim=max(sizes),
+                    unpadded=sizes if min(sizes) < max(sizes) else None,
+                )
+            )
+        return specs
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.having("cross_key", "encoder_states"))

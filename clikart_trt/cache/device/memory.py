@@ -1,0 +1,92 @@
+"""The one allocation that holds every page, and how large it may be."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from clikart_plugins.errors import CacheError, CacheFullError, require_whole
+from clikart_trt.cache.host.arena import slack
+from clikart_trt.cache.host.groups import RowGroup
+
+DEFAULT_SHARE = {"cuda": 0.8, "cpu": 0.5}
+COPY_BYTES = 32 << 20
+"""A copy between pages goes through a temporary, which this bounds."""
+
+
+def budget(
+    groups: Sequence[RowGroup],
+    device: torch.device,
+    *,
+    max_sequences: int,
+    max_seq_len: int,
+    num_blocks: int | None,
+    memory_bytes: int | None,
+    memory_fraction: float | None,
+    reserve_bytes: int,
+) -> int:
+    """The bytes that pages may fill, from whichever of the three limits is given."""
+    if sum(limit is not None for limit in (num_blocks, memory_bytes, memory_fraction)) > 1:
+        raise CacheError("Give only one of num_blocks, memory_bytes and memory_fraction.")
+    if num_blocks is not None:
+        require_whole("num_blocks", num_blocks, 1)
+        return int(sum(g.page_bytes * (num_blocks if g.paged else max_sequences) for g in groups))
+    if memory_bytes is not None:
+        require_whole("memory_bytes", memory_bytes, 1)
+        return int(memory_bytes) - slack(groups)
+    if memory_fraction is not None and not 0 < memory_fraction <= 1:
+        raise CacheError(f"memory_fraction must be above 0 and at most 1, not {memory_fraction}.")
+    share = memory_fraction or DEFAULT_SHARE[device.type]
+    allowed = int(share * max(0, _free_memory(device) - reserve_bytes)) - slack(groups)
+    if memory_fraction is not None:
+        return allowed
+    return min(
+        allowed, sum(max_sequences * g.pages_for(max_seq_len) * g.page_bytes for g in groups)
+    )
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def allocate(groups: Sequence[RowGroup], capacity: int, device: torch.device) -> list[torch.Tensor]:
+    """Each group's view of the whole arena, as uint8:
+    `[pages, layers, 2, kv_heads, page_tokens, head_dim * itemsize]`."""
+    least = sum(group.page_bytes for group in groups)
+    if capacity < least:
+        raise CacheFullError(
+            f"The cache's memory budget leaves {max(capacity, 0):,} bytes, and one token "
+            f"needs {least:,}. Give it more memory.",
+            least,
+            max(capacity, 0),
+        )
+    size = capacity + slack(groups)
+    try:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    except RuntimeError as error:
+        raise CacheFullError(
+            f"Cannot allocate a cache of {size:,} bytes on {device}. Give it less memory.", size
+        ) from error
+    return [
+        memory[: size - size % g.page_bytes].view(
+            size // g.page_bytes, len(g.layers), 2, g.spec.kv_heads, g.page_tokens, -1
+        )
+        for g in groups
+    ]
+
+
+def copy_pages(raw: torch.Tensor, sources: np.ndarray, targets: np.ndarray, tokens: int) -> None:
+    """Copies the first `tokens` tokens of pages, on the current stream."""
+    raw = raw[..., :tokens, :]
+    at_once = COPY_BYTES // raw[0].numel()
+    if at_once < 2 or len(sources) == 1:
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            raw[target].copy_(raw[source])
+        return
+    # A blocking upload would make the host wait for the step that is running.
+    pairs = torch.from_numpy(np.stack([sources, targets])).to(raw.device, non_blocking=True)
+    for source_part, target_part in pairs.split(at_once, dim=1):
+        raw[target_part] = raw[source_part]

@@ -1,0 +1,1 @@
+"""Bookkeeping in NumPy: who holds which page. Nothing here touches a device."""

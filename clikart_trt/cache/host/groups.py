@@ -1,0 +1,43 @@
+"""The pages of each row group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from clikart_plugins.errors import CacheError
+from clikart_plugins.state import LayerSpec, group_layers
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Layers with one spec. A page holds `page_tokens` tokens of one sequence for all of them.
+
+    A paged group's page is a block. A continuous group's is a slot: a page as long as the longest
+    sequence, so that sharing, copying and reuse work alike in both layouts.
+    """
+
+    spec: LayerSpec
+    layers: tuple[int, ...]
+    page_tokens: int
+    page_bytes: int
+
+    @property
+    def paged(self) -> bool:
+        return self.spec.layout == "paged"
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_tokens)
+
+
+def row_groups(
+    layers: Sequence[LayerSpec], block_size: int, max_seq_len: int, itemsize: int
+) -> list[RowGroup]:
+    if not layers or not all(isinstance(spec, LayerSpec) for spec in layers):
+        raise CacheError("A cache takes a list with one LayerSpec for each layer.")
+    group_of_layer, groups = group_layers(layers), []
+    for group in range(max(group_of_layer) + 1):
+        members = tuple(layer for layer, own in enumerate(group_of_layer) if own == group)
+        spec = layers[members[0]]
+        tokens = block_size if spec.layout == "paged" else max_seq_len
+        size = len(members) * spec.values_per_token * tokens * itemsize
+        groups.append(RowGroup(spec, members, int(tokens), int(size)))
+    return groups

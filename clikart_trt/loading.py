@@ -1,0 +1,133 @@
+"""Opens a bundle on a backend: its program first, and then a cache in the memory that is left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.executors import Executors, MakeExecutor
+from clikart_trt.backends import host
+from clikart_trt.backends.concat import ConcatBackend
+from clikart_trt.backends.tensorrt.concat import ConcatEngine
+from clikart_trt.backends.tensorrt.packed import PackedEngines
+from clikart_trt.cache import Cache, KVCache
+from clikart_trt.cache.concat.cache import ConcatCache
+from clikart_trt.runner import Runner
+
+if TYPE_CHECKING:
+    from clikart_trt.backends.base import Backend
+    from clikart_trt.bundle import Bundle
+
+CACHE_OPTIONS = ("memory_bytes", "memory_fraction", "num_blocks", "prefix_reuse")
+KV_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+    "float8_e4m3fn": torch.float8_e4m3fn,
+}
+
+
+def open_bundle(
+    bundle: Bundle,
+    name: str,
+    kv_dtype: str | torch.dtype | None,
+    cuda_graphs: bool,
+    attention: MakeExecutor | None,
+    cache_options: dict[str, Any],
+) -> tuple[Cache, Backend]:
+    """`name` is the backend that `choose_backend` gave. The rest is as for `Runtime.load`."""
+    if unknown := sorted(cache_options.keys() - set(CACHE_OPTIONS)):
+        raise ClikartError(
+            f"Runtime.load has no option {unknown[0]!r}. The cache takes "
+            f"{', '.join(CACHE_OPTIONS)}; the bundle and the backend decide the rest."
+        )
+    manifest, limits = bundle.manifest, bundle.manifest.limits
+    artifact, device = manifest.artifacts[name], torch.device(host.device_for(name))
+    dtype, asked = getattr(torch, artifact.attention_dtype), _kv_dtype(kv_dtype)
+    if manifest.layout == "concat":
+        if asked or attention or cache_options:
+            raise ClikartError(
+                "A concat bundle has fixed KV buffers, so it takes no cache options. "
+                "Drop them, or build with --layout paged."
+            )
+        return _open_concat(bundle, name, dtype, device, cuda_graphs)
+
+    new_cache = partial(
+        KVCache,
+        manifest.layers,
+        limits.max_sequences,
+        max_seq_len=limits.max_seq_len,
+        block_size=limits.block_size,
+        device=device,
+        dtype=asked or dtype,
+        kv_amax=manifest.kv_amax,
+        fingerprint=manifest.fingerprint,
+    )
+
+    def executors(cache: KVCache) -> Executors:
+        return Executors(
+            manifest.ops,
+            cache.pools,
+            kernels=name != host.CPU,
+            dtype=dtype,
+            max_tokens=limits.max_tokens,
+            replaced={AttentionParams: attention} if attention else {},
+        )
+
+    if name == host.CPU:
+        from clikart_trt.backends.onnxruntime import OnnxRuntimeBackend
+
+        # The host's budget is a share of all its memory, not of what is free.
+        weights = sum(r.size for file, r in manifest.files.items() if file.startswith(name))
+        cache = new_cache(reserve_bytes=weights, **cache_options)
+        return cache, OnnxRuntimeBackend(bundle, executors(cache))
+
+    engines = PackedEngines(bundle, name, device)
+    _warm(engines, bundle, new_cache, executors)
+    cache = new_cache(**cache_options)
+    return cache, engines.attach(cache, executors(cache), capture=cuda_graphs)
+
+
+def _warm(
+    engines: PackedEngines,
+    bundle: Bundle,
+    new_cache: Callable[..., KVCache],
+    executors: Callable[[KVCache], Executors],
+) -> None:
+    """Runs the largest steps over a cache of one block. TensorRT's kernels, the activations and
+    the workspaces then hold their memory, and what the device reports as free really is."""
+    manifest = bundle.manifest
+    slots = {"max_seq_len": 2} if manifest.layout == "continuous" else {}
+    cache = new_cache(num_blocks=2, **slots)
+    backend = engines.attach(cache, executors(cache), capture=False)
+    runner = Runner(cache, backend, limits=manifest.limits, vocab=manifest.signature.vocab)
+    runner.warm_up(largest_only=True)
+
+
+def _open_concat(
+    bundle: Bundle, name: str, dtype: torch.dtype, device: torch.device, cuda_graphs: bool
+) -> tuple[Cache, Backend]:
+    manifest = bundle.manifest
+    if name == host.CPU:
+        from clikart_trt.backends.onnxruntime import Session
+
+        session = Session(bundle.file(manifest.artifacts[name].files[0]))
+        cache = ConcatCache(manifest, dtype, device, bucketed=False)
+        backend = ConcatBackend(lambda t, *_: session.fill(t), cache, manifest.signature, set())
+        return cache, backend
+    engine = ConcatEngine(bundle, name, device, cuda_graphs)
+    cache = ConcatCache(manifest, dtype, device, bucketed=True)
+    return cache, ConcatBackend(engine.run, cache, manifest.signature, engine.on_host)
+
+
+def _kv_dtype(asked: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(asked or "auto").removeprefix("torch.")
+    if name != "auto" and name not in KV_DTYPES:
+        raise ClikartError(f"kv_dtype must be auto or one of {', '.join(KV_DTYPES)}, not {name}.")
+    return KV_DTYPES.get(name)

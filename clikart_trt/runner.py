@@ -1,0 +1,106 @@
+"""The one path of a step: prepare the cache, run the program, and commit or roll back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from clikart_trt.backends.base import Backend, PackedBatch
+
+if TYPE_CHECKING:
+    from clikart_trt.cache import Cache
+    from clikart_trt.cache.host.arrays import Ints
+    from clikart_trt.specs import Limits
+
+
+class Step:
+    """A step that the cache has prepared. Leaving its block commits it, or rolls it back."""
+
+    def __init__(self, runner: Runner, handles: Ints, counts: Ints) -> None:
+        self._runner = runner
+        self._indices = runner.cache.prepare_step(handles, counts)
+        self.token_ids: Ints | None = None
+        """Set it before the block ends, or no later prompt can reuse these keys."""
+
+    def __enter__(self) -> Step:
+        self.positions = self._runner.cache.positions
+        """`[T]` int32."""
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        if kind is None:
+            self._runner.cache.commit(self.token_ids)
+        else:
+            self._runner.cache.rollback()
+
+    def batch(self, input_ids: torch.Tensor, logit_rows: np.ndarray) -> PackedBatch:
+        return PackedBatch(input_ids, self.positions, logit_rows, self._indices)
+
+    def run(self, input_ids: torch.Tensor, logit_rows: np.ndarray) -> torch.Tensor:
+        """Queues the program. Returns `[N, vocab]` float32 logits, valid until the next step."""
+        return self._runner.backend.forward(self.batch(input_ids, logit_rows))
+
+
+class Runner:
+    """A cache and the backend over it. `Runtime.step`, generation and `verify` all step here."""
+
+    def __init__(self, cache: Cache, backend: Backend, *, limits: Limits, vocab: int) -> None:
+        self.cache = cache
+        self.backend = backend
+        self.limits = limits
+        self.vocab = vocab
+        self.device = torch.device(cache.device)
+        self._lock = threading.RLock()
+        # TensorRT synchronizes with the default stream, and a CUDA graph cannot be captured on it.
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        if self._stream is not None:
+            # Loading filled buffers on this thread's stream, which another thread's steps ignore.
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def prepare(self, handles: Ints, counts: Ints) -> Step:
+        """Use it in a `with`, inside `exclusive`. If it raises, the cache is as it was."""
+        return Step(self, handles, counts)
+
+    def warm_up(self, *, largest_only: bool = False) -> None:
+        """Compiles and captures every bucket now, rather than in its first step.
+
+        It borrows one sequence and one block, and pads a step of one or two tokens to each size.
+        """
+        if not self.backend.has_buckets:
+            return
+        with self.exclusive():
+            handle = self.cache.add_sequence()
+            try:
+                for count in range(min(2, self.limits.max_tokens, self.limits.max_seq_len), 0, -1):
+                    with self.prepare([handle], [count]) as step:
+                        ids, rows = torch.zeros(count, dtype=torch.int32), np.zeros(1, np.int32)
+                        self.backend.warm_up(step.batch(ids, rows), largest_only=largest_only)
+                    self.cache.truncate(handle, 0)
+            finally:
+                self.cache.free(handle)
+        self.synchronize()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps other threads out, and runs the block on our stream, in order with the caller's."""
+        with self._lock:
+            if self._stream is None:
+                yield
+                return
+            caller = torch.cuda.current_stream(self.device)
+            self._stream.wait_stream(caller)
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                caller.wait_stream(self._stream)
+
+    def synchronize(self) -> None:
+        """Waits for all queued work. Raises if the GPU is lost, as such errors never clear."""
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -1,0 +1,1 @@
+"""Compiling and launching kernels, uploads from pinned memory, and the disk cache."""

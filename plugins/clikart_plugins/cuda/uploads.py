@@ -1,0 +1,43 @@
+"""Uploads from the host that do not wait for the device."""
+
+import numpy as np
+import torch
+
+
+class UploadRing:
+    """Fills one flat device tensor, step after step, through a ring of pinned buffers.
+
+    An asynchronous copy reads its source when the stream reaches it, which may be a step later. So
+    a buffer is handed out again only after the event behind its last copy has passed.
+    """
+
+    def __init__(self, target: torch.Tensor, depth: int = 3) -> None:
+        """`target` is one-dimensional. On the CPU it is its own staging buffer."""
+        self._target = target
+        self._turn = 0
+        self._buffers = [target]
+        self._events: list[torch.cuda.Event] = []
+        if target.is_cuda:
+            self._buffers = [
+                torch.zeros(len(target), dtype=target.dtype, pin_memory=True) for _ in range(depth)
+            ]
+            self._events = [torch.cuda.Event() for _ in range(depth)]
+        self._arrays = [buffer.numpy() for buffer in self._buffers]
+
+    def acquire(self) -> np.ndarray:
+        """A host array shaped like the target. Its contents are stale: write all that you send."""
+        if self._events:
+            self._turn = (self._turn + 1) % len(self._events)
+            self._events[self._turn].synchronize()
+        return self._arrays[self._turn]
+
+    def send(self, *spans: tuple[int, int]) -> None:
+        """Copies each `(start, stop)` of the acquired array to the target, on the current stream.
+
+        Call it outside any CUDA graph capture.
+        """
+        if self._events:
+            source = self._buffers[self._turn]
+            for start, stop in spans:
+                self._target[start:stop].copy_(source[start:stop], non_blocking=True)
+            self._events[self._turn].record(torch.cuda.current_stream(self._target.device))

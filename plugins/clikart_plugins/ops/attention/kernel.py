@@ -1,0 +1,247 @@
+"""The attention op on the CUDA kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from clikart_plugins.cuda.launcher import Args, Kernels, Launcher, cuda_launcher
+from clikart_plugins.cuda.uploads import UploadRing
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.indices import IndexAddresses
+from clikart_plugins.ops.attention.planning import Planner
+from clikart_plugins.ops.attention.planning.layout import OWNERS
+from clikart_plugins.ops.attention.variant import THREADS, Variant, choose_variant, partial_floats
+
+if TYPE_CHECKING:
+    from clikart_plugins.indices import StepIndices
+    from clikart_plugins.ops.attention.params import AttentionParams
+    from clikart_plugins.state import LayerPool
+
+UNBOUNDED = 1 << 30  # a window or a page that holds any sequence
+ALIGNMENT = 16
+
+
+@dataclass
+class _Plan:
+    """One planner's place in the plan buffer."""
+
+    planner: Planner
+    group: int
+    start: int
+    lists_owners: bool = False
+    """Whether this step leaves the appending to a launch of its own."""
+
+
+class _Layer(NamedTuple):
+    params: AttentionParams
+    pool: LayerPool
+    plan: _Plan
+    kernels: Kernels
+    args: Args
+    indices: IndexAddresses
+
+
+class KernelAttention:
+    """An `Executor`. Its layers share one workspace, so run them on one stream.
+
+    A CUDA graph captured under a decode plan, or before the first plan, replays any decode step
+    that fits its tokens. One captured under any other plan replays every step that fits.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[AttentionParams],
+        pools: Sequence[LayerPool],
+        *,
+        dtype: torch.dtype,
+        max_tokens: int,
+        launcher: Launcher | None = None,
+    ) -> None:
+        """Compiles and loads the kernels, and allocates all that they will need."""
+        self._device = device = pools[0].keys.device
+        if launcher is None and device.type != "cuda":
+            raise ClikartError(f"The attention kernels need a cache on a GPU, not on {device}.")
+        self._launcher = launcher or cuda_launcher(device.index)
+        self._dtype = dtype
+        self._max_tokens = max_tokens
+        self._tokens = 0
+        self._constants: list[torch.Tensor] = []
+
+        plans: dict[tuple[int, Planner], _Plan] = {}
+        self._layers: list[_Layer] = []
+        words = 0
+        for params, pool in zip(layers, pools, strict=True):
+            variant = self._variant(params, pool)
+            planner = self._planner(params, pool, variant)
+            if (pool.group, planner) not in plans:
+                plans[pool.group, planner] = _Plan(planner, pool.group, words)
+                words += planner.capacity + -planner.capacity % (ALIGNMENT // 4)
+            indices = (getattr(pool.indices, name).data_ptr() for name in IndexAddresses._fields)
+            self._layers.append(
+                _Layer(
+                    params,
+                    pool,
+                    plans[pool.group, planner],
+                    self._launcher.load(variant),
+                    self._fixed_args(params, pool, planner),
+                    IndexAddresses(*indices),
+                )
+            )
+        self._plans = list(plans.values())
+
+        rows = max(layer.args.kv_heads * layer.args.workspace_rows for layer in self._layers)
+        width = max(partial_floats(params.head_dim) for params in layers)
+        self.workspace = torch.empty(rows * width, dtype=torch.float32, device=device)
+        self.counters = torch.zeros(rows, dtype=torch.int32, device=device)
+        self._words = torch.zeros(words, dtype=torch.int32, device=device)  # all zero is idle
+        self._ring = UploadRing(self._words)
+        for layer in self._layers:
+            layer.args.workspace = self.workspace.data_ptr()
+            layer.args.counters = self.counters.data_ptr()
+            layer.args.plan = self._words[layer.plan.start :].data_ptr()
+
+    def plan(self, step: StepIndices) -> None:
+        tokens = int(step.host.cu_seqlens_q[-1])
+        if tokens > self._max_tokens:
+            raise ClikartError(
+                f"The step has {tokens} tokens, and the limit is {self._max_tokens}."
+            )
+        staged = self._ring.acquire()
+        spans = []
+        for plan in self._plans:
+            words = staged[plan.start :]
+            used = plan.planner.write(step.for_group(plan.group).host, words)
+            plan.lists_owners = bool(words[OWNERS])
+            spans.append((plan.start, plan.start + used))
+        self._ring.send(*spans)
+        self._tokens = tokens
+
+    def run(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        this = self._layers[layer]
+        tokens, params = len(q), this.params
+        for name, tensor, heads in (
+            ("q", q, params.heads),
+            ("k", k, params.kv_heads),
+            ("v", v, params.kv_heads),
+            ("out", out, params.heads),
+        ):
+            wanted = ((tokens, heads, params.head_dim), self._dtype, self._device)
+            found = (tuple(tensor.shape), tensor.dtype, tensor.device)
+            if found != wanted or not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
+                raise ClikartError(
+                    f"Layer {layer} needs {name} contiguous, {ALIGNMENT}-byte aligned and {wanted}."
+                    f" It is {found}, with strides {tensor.stride()}."
+                )
+        addresses = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
+        self.enqueue(layer, tokens, *addresses, this.indices, self._launcher.current_stream())
+
+    def enqueue(
+        self,
+        layer: int,
+        tokens: int,
+        q: int,
+        k: int,
+        v: int,
+        out: int,
+        indices: IndexAddresses,
+        stream: int,
+    ) -> None:
+        """`run` on device addresses. It neither allocates nor synchronizes."""
+        if tokens < self._tokens:
+            raise ClikartError(f"The planned step has {self._tokens} tokens, and q only {tokens}.")
+        if not tokens:
+            return
+        params, _, plan, kernels, args, _ = self._layers[layer]
+        args.q, args.k, args.v, args.out, args.tokens = q, k, v, out, tokens
+        args.cu_seqlens_q, args.cu_seqlens_k = indices.cu_seqlens_q, indices.cu_seqlens_k
+        args.pages = indices.slot_ids if plan.planner.page_size is None else indices.kvcache_start
+        if plan.lists_owners or not plan.planner.decode_appends:
+            pieces = 2 * params.kv_heads * params.head_dim // 8
+            kernels.append((tokens, -(-pieces // THREADS)), args, stream)
+        kernels.attention((params.kv_heads, plan.planner.workers), args, stream)
+
+    def _variant(self, params: AttentionParams, pool: LayerPool) -> Variant:
+        fp8 = pool.keys.dtype == torch.float8_e4m3fn
+        params.check_supported(fp8=fp8)
+        _check_pool(params, pool, self._dtype)
+        return choose_variant(
+            self._launcher.target,
+            params.head_dim,
+            bf16=self._dtype == torch.bfloat16,
+            fp8=fp8,
+            page_size=_page_size(pool) or UNBOUNDED,
+            softcap=params.softcap is not None,
+            alibi=params.alibi_slopes is not None,
+        )
+
+    def _planner(self, params: AttentionParams, pool: LayerPool, variant: Variant) -> Planner:
+        blocks = self._launcher.target.multiprocessors * variant.blocks_per_sm
+        return Planner(
+            group=params.heads // params.kv_heads,
+            window=params.window and min(params.window, UNBOUNDED),
+            page_size=_page_size(pool),
+            fp8=variant.fp8,
+            max_rows=variant.max_rows,
+            workers=max(1, blocks // params.kv_heads),
+            max_sequences=len(pool.indices.cu_seqlens_k),
+            max_tokens=self._max_tokens,
+        )
+
+    def _fixed_args(self, params: AttentionParams, pool: LayerPool, planner: Planner) -> Args:
+        return Args(
+            keys=pool.keys.data_ptr(),
+            values=pool.values.data_ptr(),
+            slopes=self._constant(params.alibi_slopes),
+            sinks=self._constant(params.sinks),
+            page_stride=pool.keys.stride(0) * pool.keys.itemsize,
+            head_stride=pool.keys.stride(1) * pool.keys.itemsize,
+            kv_heads=params.kv_heads,
+            group=planner.group,
+            page_size=planner.page_size or UNBOUNDED,
+            pages_per_sequence=pool.indices.kvcache_start.stride(0) if planner.page_size else 1,
+            window=planner.window or UNBOUNDED,
+            workspace_rows=planner.workspace_rows,
+            scale=params.scale,
+            softcap=params.softcap or 0.0,
+            key_scale=pool.key_scale if planner.fp8 else 1.0,
+            value_scale=pool.value_scale if planner.fp8 else 1.0,
+        )
+
+    def _constant(self, values: Sequence[float] | None) -> int | None:
+        if values is None:
+            return None
+        self._constants.append(torch.tensor(values, dtype=torch.float32, device=self._device))
+        return self._constants[-1].data_ptr()
+
+
+def _page_size(pool: LayerPool) -> int | None:
+    return pool.keys.shape[2] if pool.indices.kvcache_start.ndim == 2 else None
+
+
+def _check_pool(params: AttentionParams, pool: LayerPool, dtype: torch.dtype) -> None:
+    keys, values = pool.keys, pool.values
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise ClikartError(f"The attention kernels take float16 or bfloat16, not {dtype}.")
+    if keys.dtype not in (dtype, torch.float8_e4m3fn):
+        raise ClikartError(
+            f"Attention in {dtype} needs a cache of that type or of torch.float8_e4m3fn, "
+            f"and this one holds {keys.dtype}."
+        )
+    if (keys.shape[1], keys.shape[3]) != (params.kv_heads, params.head_dim):
+        raise ClikartError(
+            f"The layer has {params.kv_heads} KV heads of {params.head_dim}, and its cache "
+            f"{keys.shape[1]} of {keys.shape[3]}."
+        )
+    offsets = [keys.data_ptr(), values.data_ptr(), *(n * keys.itemsize for n in keys.stride()[:2])]
+    alike = (keys.dtype, keys.stride()) == (values.dtype, values.stride())
+    if not alike or not keys[0, 0].is_contiguous() or any(n % ALIGNMENT for n in offsets):
+        raise ClikartError(
+            f"The key and value pools need equal strides, and contiguous blocks at multiples of "
+            f"{ALIGNMENT} bytes. Their strides are {keys.stride()} and {values.stride()}."
+        )

@@ -1,0 +1,5 @@
+"""Turns a step into the kernels' work list, on the host, once per row group."""
+
+from clikart_plugins.ops.attention.planning.planner import Planner
+
+__all__ = ["Planner"]

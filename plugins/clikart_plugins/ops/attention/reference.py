@@ -1,0 +1,315 @@
+"""The attention op in PyTorch: its definition, and a cached version for the CPU backend."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from clikart_plugins.ops.attention.planning.balance import ragged
+
+if TYPE_CHECKING:
+    from clikart_plugins.indices import HostIndices, StepIndices
+    from clikart_plugins.ops.attention.params import AttentionParams
+    from clikart_plugins.state import LayerPool
+
+QUERY_CHUNK = 256  # bounds the score matrix of a long prompt
+TILE = 16  # the ragged softmax reduces whole tiles with vector code, and only then across tiles
+SHORT = 4  # with more new tokens than this, a matrix product repays gathering a sequence's keys
+
+
+def plain_attention(
+    params: AttentionParams, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> torch.Tensor:
+    """The op's definition, for one sequence with no cache. It computes in the dtype of its inputs.
+
+    k and v are `[total, kv_heads, D]`, and q `[new, heads, D]` belongs to the last `new` of them.
+    Returns `[new, heads, D]`.
+    """
+    if len(q) > QUERY_CHUNK:
+        ends = [min(end, len(q)) for end in range(QUERY_CHUNK, len(q) + QUERY_CHUNK, QUERY_CHUNK)]
+        chunks = zip(q.split(QUERY_CHUNK), (len(k) - len(q) + end for end in ends), strict=True)
+        return torch.cat([plain_attention(params, part, k[:n], v[:n]) for part, n in chunks])
+
+    grouped = q.unflatten(1, (params.kv_heads, -1))
+    scores = params.scale * torch.einsum("ikgd,jkd->kgij", grouped, k).flatten(0, 1)
+    ahead = _distances(len(q), len(k), q.device)
+    if params.softcap:
+        scores = params.softcap * torch.tanh(scores / params.softcap)
+    if params.alibi_slopes:
+        scores = scores + scores.new_tensor(params.alibi_slopes)[:, None, None] * ahead
+    scores = scores.masked_fill(~_visible(ahead, params.window), -math.inf)
+    if params.sinks:
+        sinks = scores.new_tensor(params.sinks)[:, None, None].expand(-1, len(q), 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : len(k)].unflatten(0, (params.kv_heads, -1))
+    return torch.einsum("kgij,jkd->ikgd", weights, v).flatten(1, 2)
+
+
+def _distances(new: int, total: int, device: torch.device) -> torch.Tensor:
+    """`[new, total]`: key position minus query position."""
+    positions = torch.arange(total, device=device)
+    return positions - positions[total - new :, None]
+
+
+def _visible(ahead: torch.Tensor, window: int | None) -> torch.Tensor:
+    return (ahead <= 0) if window is None else (ahead <= 0) & (ahead > -window)
+
+
+class ReferenceAttention:
+    """An `Executor` made of PyTorch operations, in float32.
+
+    It reads only rows that hold a served key, so what else is in the pool cannot matter. Position
+    offsets cancel, because the window and ALiBi depend on distances alone.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[AttentionParams],
+        pools: Sequence[LayerPool],
+        *,
+        dtype: torch.dtype,
+        max_tokens: int,
+    ) -> None:
+        self._layers = [_Layer(params, pool) for params, pool in zip(layers, pools, strict=True)]
+        self._plans: dict[_Addressing, _Plan] = {}
+
+    def plan(self, step: StepIndices) -> None:
+        self._plans = {}
+        for layer in self._layers:
+            if layer.addressing not in self._plans:
+                host = step.for_group(layer.addressing.group).host
+                self._plans[layer.addressing] = _Plan(layer, host)
+
+    def run(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        this = self._layers[layer]
+        plan = self._plans[this.addressing]
+        if plan.tokens < len(out):
+            out[plan.tokens :] = 0
+            k, v = k[: plan.tokens], v[: plan.tokens]
+        this.keys.write(plan.appended, k)
+        this.values.write(plan.appended, v)
+        if plan.short is not None:
+            tokens = plan.short.tokens
+            attended = this.attend_in_place(q.index_select(0, tokens).float(), plan.short)
+            out.index_copy_(0, tokens, attended.to(out.dtype))
+        for chunk in plan.long:
+            out[chunk.tokens] = this.attend_gathered(q[chunk.tokens].float(), chunk)
+
+
+class _Rows:
+    """One pool as a table whose rows are keys, so that one number addresses each."""
+
+    def __init__(self, pool: torch.Tensor, scale: float) -> None:
+        pages, heads, page_size, dim = pool.shape
+        # Rows overlap where the arena's strides are not whole keys. Those between are never used.
+        unit = math.gcd(pool.stride(0), pool.stride(1), dim)
+        self.strides = (pool.stride(0) // unit, pool.stride(1) // unit, dim // unit)
+        last = int(np.dot(self.strides, (pages - 1, heads - 1, page_size - 1)))
+        self.table = pool.as_strided((last + 1, dim), (unit, 1))
+        self._scale = scale
+
+    def write(self, rows: torch.Tensor, new: torch.Tensor) -> None:
+        new = new.flatten(0, 1)
+        if self.table.itemsize == 1:
+            largest = torch.finfo(self.table.dtype).max
+            stored = (new.float() / self._scale).clamp(-largest, largest).to(self.table.dtype)
+            self.table.view(torch.uint8).index_copy_(0, rows, stored.view(torch.uint8))
+        else:
+            self.table.index_copy_(0, rows, new.to(self.table.dtype))
+
+    def read(self, rows: torch.Tensor) -> torch.Tensor:
+        """`[kv_heads, keys]` rows as `[kv_heads, keys, D]` float32."""
+        if self.table.itemsize == 1:
+            stored = self.table.view(torch.uint8).index_select(0, rows.flatten())
+            found = stored.view(self.table.dtype).float() * self._scale
+        else:
+            found = self.table.index_select(0, rows.flatten()).float()
+        return found.unflatten(0, rows.shape)
+
+
+class _Addressing(NamedTuple):
+    """Layers that agree on this share one plan."""
+
+    group: int
+    heads: int
+    kv_heads: int
+    window: int | None
+    page_size: int
+    strides: tuple[int, int, int]
+    table_rows: int
+    in_place: bool
+
+
+class _LongChunk(NamedTuple):
+    tokens: slice
+    rows: torch.Tensor
+    """`[kv_heads, keys]`"""
+    mask: torch.Tensor | None
+    """`[new, keys]`, added to the scores. None where it is the plain causal triangle."""
+
+
+class _ShortChunks(NamedTuple):
+    """The queries of all short chunks, one per token and head, against N tiles of keys."""
+
+    tokens: torch.Tensor
+    pattern: torch.Tensor
+    """Sparse `[queries, table rows]`. A query's last tile is filled up with its last key."""
+    tile_offsets: torch.Tensor
+    """`[queries + 1]`"""
+    tile_query: torch.Tensor
+    """`[N]`"""
+    ahead: torch.Tensor
+    """`[N, TILE]` key position minus query position."""
+    filler: torch.Tensor
+    """`[N, TILE]`: -inf where a tile was filled up, else 0."""
+
+
+class _Layer:
+    def __init__(self, params: AttentionParams, pool: LayerPool) -> None:
+        self.params = params
+        self.keys = _Rows(pool.keys, pool.key_scale)
+        self.values = _Rows(pool.values, pool.value_scale)
+        table = self.keys.table
+        self.addressing = _Addressing(
+            pool.group,
+            params.heads,
+            params.kv_heads,
+            params.window,
+            pool.keys.shape[2],
+            self.keys.strides,
+            len(table),
+            in_place=table.is_cpu and table.dtype == torch.float32 and table.is_contiguous(),
+        )
+
+    def attend_gathered(self, q: torch.Tensor, chunk: _LongChunk) -> torch.Tensor:
+        params = self.params
+        k, v = self.keys.read(chunk.rows), self.values.read(chunk.rows)
+        if params.softcap or params.alibi_slopes or params.sinks:
+            return plain_attention(params, q, k.transpose(0, 1), v.transpose(0, 1))
+        return functional.scaled_dot_product_attention(
+            q.transpose(0, 1)[None],
+            k[None],
+            v[None],
+            attn_mask=chunk.mask,
+            is_causal=chunk.mask is None,
+            scale=params.scale,
+            enable_gqa=True,
+        )[0].transpose(0, 1)
+
+    def attend_in_place(self, q: torch.Tensor, short: _ShortChunks) -> torch.Tensor:
+        """Decodes a ragged batch with no copy of any key or value.
+
+        A sampled product reads the keys where they lie, and a weighted embedding sum the values.
+        """
+        params, pattern, owner = self.params, short.pattern, short.tile_query
+        products = torch.sparse.sampled_addmm(
+            pattern, q.flatten(0, 1), self.keys.table.T, beta=0, alpha=params.scale
+        )
+        scores = products.values().view(-1, TILE)
+        if params.softcap:
+            scores.div_(params.softcap).tanh_().mul_(params.softcap)
+        if params.alibi_slopes:
+            slopes = scores.new_tensor(params.alibi_slopes).repeat(len(q))
+            scores.addcmul_(slopes[owner, None], short.ahead)
+        scores += short.filler
+
+        peak = torch.segment_reduce(scores.amax(1), "max", offsets=short.tile_offsets, unsafe=True)
+        weights = scores.sub_(peak.index_select(0, owner)[:, None]).exp_()
+        total = torch.segment_reduce(weights.sum(1), "sum", offsets=short.tile_offsets, unsafe=True)
+        if params.sinks:
+            total += (scores.new_tensor(params.sinks).repeat(len(q)) - peak).exp()
+        summed = functional.embedding_bag(
+            pattern.col_indices(),
+            self.values.table,
+            pattern.crow_indices(),
+            mode="sum",
+            per_sample_weights=weights.view(-1),
+            include_last_offset=True,
+        )
+        return summed.div_(total[:, None]).view_as(q)
+
+
+class _Plan:
+    """The table rows that one step writes and reads."""
+
+    def __init__(self, layer: _Layer, host: HostIndices) -> None:
+        self._at = at = layer.addressing
+        self._device = layer.keys.table.device
+        # A continuous slot is a page that holds the whole sequence.
+        pages = host.kvcache_start if host.slot_ids is None else host.slot_ids[:, None]
+        self._pages = np.asarray(pages)
+        self._head_rows = np.arange(at.kv_heads) * at.strides[1]
+
+        starts, totals = host.cu_seqlens_q.astype(np.int64), host.cu_seqlens_k.astype(np.int64)
+        counts = np.diff(starts)
+        sequence, within = ragged(counts)
+        key = (totals - counts)[sequence] + within
+        self.tokens = len(key)
+        self.appended = self._tensor((self._rows(sequence, key)[:, None] + self._head_rows).ravel())
+
+        # One sequence is quicker gathered, in fewer operations. And a sparse row cannot have more
+        # entries than the table has rows, filler included.
+        in_place = at.in_place and len(counts) > 1 and totals.max() + TILE <= at.table_rows
+        gathered = counts > (SHORT if in_place else 0)
+        self.long = [
+            self._long(b, int(starts[b]), int(counts[b]), int(totals[b]))
+            for b in np.flatnonzero(gathered).tolist()
+        ]
+        tokens = np.flatnonzero(~gathered[sequence])
+        self.short = self._short(tokens, sequence[tokens], key[tokens]) if len(tokens) else None
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _rows(self, sequence: np.ndarray | int, key: np.ndarray) -> np.ndarray:
+        """Where KV head 0 of these served keys lies."""
+        column, within = np.divmod(key, self._at.page_size)
+        page = self._pages[sequence, column].astype(np.int64)
+        return page * self._at.strides[0] + within * self._at.strides[2]
+
+    def _long(self, sequence: int, start: int, new: int, total: int) -> _LongChunk:
+        window = self._at.window
+        first = max(0, total - new - window + 1) if window else 0
+        rows = self._head_rows[:, None] + self._rows(sequence, np.arange(first, total))
+        mask = None
+        if total - first > new or (window and window < new):
+            seen = _visible(_distances(new, total - first, self._device), window)
+            mask = torch.where(seen, 0.0, -math.inf)
+        return _LongChunk(slice(start, start + new), self._tensor(rows), mask)
+
+    def _short(self, tokens: np.ndarray, sequence: np.ndarray, own: np.ndarray) -> _ShortChunks:
+        at = self._at
+        seen = np.minimum(own + 1, at.window) if at.window else own + 1
+        tiles = -(-seen // TILE)
+        token, tile = ragged(tiles)
+        ahead = (tile * TILE + 1 - seen[token])[:, None] + np.arange(TILE)
+        rows = self._rows(sequence[token, None], own[token, None] + np.minimum(ahead, 0))
+
+        # A token's heads come one after another, so that those of one KV head find it in cache.
+        query_tiles = tiles.repeat(at.heads)
+        query, tile = ragged(query_tiles)
+        source = (np.cumsum(tiles) - tiles)[query // at.heads] + tile
+        head_rows = self._head_rows[query % at.heads // (at.heads // at.kv_heads)]
+        columns = self._tensor((rows[source] + head_rows[:, None]).ravel())
+        offsets = self._tensor(np.concatenate([[0], np.cumsum(query_tiles)]))
+        distances = self._tensor(ahead.astype(np.float32)[source])
+        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta
+            pattern = torch.sparse_csr_tensor(
+                offsets * TILE,
+                columns,
+                torch.zeros(len(columns)),
+                (len(query_tiles), at.table_rows),
+                check_invariants=False,  # the CPU product takes unsorted and repeated columns
+            )
+        filler = torch.where(distances > 0, -math.inf, 0.0)
+        return _ShortChunks(
+            self._tensor(tokens), pattern, offsets, self._tensor(query), distances, filler
+        )

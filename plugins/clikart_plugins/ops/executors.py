@@ -1,0 +1,81 @@
+"""Runs a model's ops, each on the reference or the kernel of its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
+from clikart_plugins.ops.base import Executor, Op, states_of
+
+if TYPE_CHECKING:
+    import torch
+
+    from clikart_plugins.indices import IndexAddresses, StepIndices
+    from clikart_plugins.state import LayerPool
+
+MakeExecutor = Callable[..., Executor]
+
+
+class Implementation(NamedTuple):
+    definition: Callable[..., Any]
+    """`definition(op, *inputs)`: the output, or a tuple of them, for one whole sequence."""
+    reference: MakeExecutor
+    kernel: MakeExecutor
+
+
+IMPLEMENTATIONS: dict[type[Op], Implementation] = {
+    AttentionParams: Implementation(plain_attention, ReferenceAttention, KernelAttention)
+}
+
+
+def run_uncached(op: Op, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    results = IMPLEMENTATIONS[type(op)].definition(op, *inputs)
+    return [part.contiguous() for part in (results if isinstance(results, tuple) else [results])]
+
+
+class Executors:
+    """A model's ops on one cache, by their index in the model."""
+
+    def __init__(
+        self,
+        ops: Sequence[Op],
+        pools: Sequence[LayerPool],
+        *,
+        kernels: bool,
+        dtype: torch.dtype,
+        max_tokens: int,
+        replaced: Mapping[type[Op], MakeExecutor],
+    ) -> None:
+        """`pools` are the cache's. `replaced` gives another executor for some kinds."""
+        self.ops = ops
+        states = zip(states_of(ops, "paged"), pools, strict=True)
+        pool_of = {reader: pool for state, pool in states for reader in state.readers}
+        self.by_kind: dict[type[Op], Executor] = {}
+        self._places: dict[int, tuple[Any, int]] = {}
+        for kind in dict.fromkeys(map(type, ops)):
+            own = [index for index, op in enumerate(ops) if type(op) is kind]
+            usual = IMPLEMENTATIONS[kind]
+            make = replaced.get(kind) or (usual.kernel if kernels else usual.reference)
+            executor = self.by_kind[kind] = make(
+                [ops[i] for i in own], [*map(pool_of.get, own)], dtype=dtype, max_tokens=max_tokens
+            )
+            self._places |= {index: (executor, layer) for layer, index in enumerate(own)}
+
+    def plan(self, step: StepIndices) -> None:
+        for executor in self.by_kind.values():
+            executor.plan(step)
+
+    def run(self, index: int, *tensors: torch.Tensor) -> None:
+        """`tensors` are the op's inputs, then its outputs."""
+        executor, layer = self._places[index]
+        executor.run(layer, *tensors)
+
+    def enqueue(
+        self, index: int, tokens: int, addresses: list[int], indices: IndexAddresses, stream: int
+    ) -> None:
+        """`run` on device addresses."""
+        executor, layer = self._places[index]
+        executor.enqueue(layer, tokens, *addresses, indices, stream)

@@ -1,5 +1,0 @@
-"""Turns a step into the kernels' work list, on the host, once per row group."""
-
-from clikart_plugins.planning.planner import Planner
-
-__all__ = ["Planner"]

@@ -1,0 +1,85 @@
+"""What each layer keeps for a sequence, and the row groups: layers that share their indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from clikart_plugins.errors import CacheError, require_whole
+
+if TYPE_CHECKING:
+    import torch
+
+    from clikart_plugins.indices import IndexBuffers
+
+CacheLayout = Literal["paged", "continuous"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """One layer's cache. `window` counts the keys that a query sees, its own included."""
+
+    kv_heads: int
+    head_dim: int
+    """As stored."""
+    layout: CacheLayout = "paged"
+    window: int | None = None
+    unpadded: tuple[int, int] | None = field(default=None, compare=False)
+    """The model's own key and value sizes, where zeros fill them up to `head_dim`."""
+
+    def __post_init__(self) -> None:
+        require_whole("LayerSpec.kv_heads", self.kv_heads, 1)
+        require_whole("LayerSpec.head_dim", self.head_dim, 1)
+        if self.window is not None:
+            require_whole("LayerSpec.window", self.window, 1)
+        if self.layout not in ("paged", "continuous"):
+            raise CacheError(
+                f"LayerSpec.layout must be 'paged' or 'continuous', not {self.layout!r}."
+            )
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
+
+    def first_needed(self, length: int) -> int:
+        """The earliest key that the token after `length` tokens sees."""
+        return 0 if self.window is None else max(0, length - self.window + 1)
+
+    def can_rewind(self, length: int, start: int) -> bool:
+        """Whether a sequence whose keys begin at position `start` can go back to `length`."""
+        return not length or start <= self.first_needed(length)
+
+
+@dataclass(frozen=True)
+class State:
+    """One layer of the cache, and the ops that use it, by their index in the model."""
+
+    spec: LayerSpec
+    writer: int
+    readers: tuple[int, ...]
+    """The writer, and each later op that reads what it wrote."""
+
+
+def group_layers(layers: Sequence[LayerSpec]) -> tuple[int, ...]:
+    """Each layer's row group. Equal specs share one, numbered in the order of first use."""
+    groups: dict[LayerSpec, int] = {}
+    return tuple(groups.setdefault(spec, len(groups)) for spec in layers)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerPool:
+    """Where one layer's keys and values live, and the indices that address them.
+
+    Paged: `[blocks, kv_heads, block_size, head_dim]`.
+    Continuous: `[slots, kv_heads, max_seq_len, head_dim]`.
+    Both are views of a larger arena with equal strides. Only the last two axes are contiguous.
+    An FP8 pool stores `key / key_scale` and `value / value_scale`.
+    """
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    group: int
+    indices: IndexBuffers
+    key_scale: float = 1.0
+    value_scale: float = 1.0

@@ -1,0 +1,1 @@
+"""Any op as a TensorRT plugin."""
