@@ -18,9 +18,9 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer, models
 
+from clikart_plugins.cuda.targets import TARGETS
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import AttentionParams
-from clikart_plugins.ops.attention.variant import TARGETS
 from clikart_trt import Engine, KVCache, LayerSpec, Runtime, SamplingParams
 from clikart_trt.backends.graphed import GraphedBackend
 from clikart_trt.specs import Limits
@@ -34,7 +34,7 @@ def runtime_with_no_model(batch: int) -> Runtime:
     limits = Limits(max_sequences=batch, max_seq_len=4096, max_tokens=2048)
     spec = LayerSpec(kv_heads=LLAMA.kv_heads, head_dim=LLAMA.head_dim)
     cache = KVCache([spec], batch, limits.max_seq_len, num_blocks=40_000)
-    no_gpu = SimpleNamespace(target=TARGETS[90], load=lambda variant: None)
+    no_gpu = SimpleNamespace(target=TARGETS[90], load=lambda *_, **__: None)
     attention = KernelAttention(
         [LLAMA], cache.pools, dtype=torch.float16, max_tokens=limits.max_tokens, launcher=no_gpu
     )

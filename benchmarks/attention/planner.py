@@ -33,11 +33,11 @@ def planner_times(repeats: int = 20) -> dict[str, float]:
         max_sequences=256,
         max_tokens=16 * K,
     )
-    plan = np.zeros(planner.capacity, np.int32)
+    work = np.zeros(planner.capacity, np.int32)
 
     def time(case):
         host, _ = scattered_indices(case.past, case.new, shared=case.shared)
-        runs = timeit.repeat(lambda: planner.write(host, plan), number=5, repeat=repeats)
+        runs = timeit.repeat(lambda: planner.write(host, work), number=5, repeat=repeats)
         return 1e6 * float(np.median(runs)) / 5
 
     return {case.name: time(case) for case in CASES}

@@ -4,8 +4,8 @@ from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from clikart_plugins.cuda.targets import OLDEST_ARCHITECTURE
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.support import OLDEST_ARCHITECTURE
 
 TENSORRT = "tensorrt"
 RTX = "tensorrt-rtx"

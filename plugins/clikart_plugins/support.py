@@ -2,8 +2,6 @@
 
 from clikart_plugins.ops.base import Op
 
-OLDEST_ARCHITECTURE = 80  # the first with cp.async and bfloat16
-
 
 def check_supported(params: Op, *, fp8: bool = False) -> None:
     """Raises unless the kernels can run this op, on an FP8 cache if `fp8`."""

@@ -12,11 +12,9 @@ from pathlib import Path
 
 import torch
 
-from clikart_plugins.cuda.compiler import sources
 from clikart_plugins.cuda.diskcache import cached
-from clikart_plugins.cuda.launcher import Kernels
+from clikart_plugins.cuda.targets import TARGETS
 from clikart_plugins.ops.attention.kernel import KernelAttention
-from clikart_plugins.ops.attention.variant import TARGETS
 
 FOLDER = Path(__file__).parent
 FLAGS = ["-std=c++17", "-fPIC", "-fno-semantic-interposition", "-fno-strict-aliasing", "-mf16c"]
@@ -60,10 +58,11 @@ def _own(*names):
 
 
 @cache
-def _library(variant):
+def _library(source):
     machine = _gxx(["-O3", "-c", "machine.cpp"], _own("machine.cpp", "machine.h"))
-    inputs = {**sources(), **_own("ptx.cuh", "machine.h", "entry.cpp"), "machine.o": machine}
-    arguments = ["-O1", "-shared", "-Wl,-Bsymbolic", *variant.defines, "entry.cpp", "machine.o"]
+    inputs = {**source.files(), **_own("ptx.cuh", "machine.h", "entry.cpp"), "machine.o": machine}
+    defines = [f"-D{define}" for define in source.defines]
+    arguments = ["-O1", "-shared", "-Wl,-Bsymbolic", *defines, "entry.cpp", "machine.o"]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernels.so"
         path.write_bytes(_gxx(arguments, inputs))
@@ -80,26 +79,24 @@ class ShimLauncher:
         self.counts = Counts()
         self._seed = 0
 
-    def load(self, variant):
-        library = _library(variant)
+    def load(self, source, name, *, threads, shared_bytes=0):
+        library = _library(source)
 
-        def kernel(appends, shared_bytes):
-            def launch(grid, args, stream):
-                self._seed += 1
-                fault = library.launch(
-                    appends,
-                    ctypes.byref(args),
-                    ctypes.sizeof(args),
-                    *grid,
-                    shared_bytes,
-                    self._seed,
-                    ctypes.byref(self.counts),
-                )
-                assert fault is None, fault.decode()
+        def launch(grid, args, stream):
+            self._seed += 1
+            fault = library.launch(
+                name == "append",
+                ctypes.byref(args),
+                ctypes.sizeof(args),
+                *grid,
+                threads,
+                shared_bytes,
+                self._seed,
+                ctypes.byref(self.counts),
+            )
+            assert fault is None, fault.decode()
 
-            return launch
-
-        return Kernels(attention=kernel(False, variant.shared_bytes), append=kernel(True, 0))
+        return launch
 
     def current_stream(self):
         return 0

@@ -2,7 +2,9 @@
 #include "attention.cu"
 
 extern "C" const char* launch(bool appends, const Args* args, int args_bytes, int grid_x,
-                              int grid_y, int shared_bytes, u32 seed, shim::Counts* counts) {
+                              int grid_y, int threads, int shared_bytes, u32 seed,
+                              shim::Counts* counts) {
+  if (threads != THREADS) return "the host's block size differs from the kernels'";
   if (args_bytes != sizeof(Args)) return "the host's Args differ from the kernels'";
   void (*run_append)(const void*) = [](const void* a) { append(*static_cast<const Args*>(a)); };
   void (*run_attention)(const void*) = [](const void* a) {

@@ -1,74 +1,66 @@
-"""Compiles the kernels with NVRTC, and keeps the result on disk."""
+"""Compiles a folder of CUDA C++ with NVRTC, and keeps the result on disk."""
 
-from functools import cache
+from __future__ import annotations
+
+from io import StringIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cuda.bindings import nvrtc
 
 from clikart_plugins.cuda.diskcache import cached
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.attention.variant import Variant
 
-SOURCE_FOLDER = Path(__file__).parents[1] / "ops/attention/csrc"
-MAIN_SOURCE = "attention.cu"
+if TYPE_CHECKING:
+    from cuda.core import Program
+
+OPTIONS = {
+    "std": "c++17",
+    "device_as_default_execution_space": True,  # NVRTC 13.0 takes generic lambdas for host code
+    "ptxas_options": "--verbose",
+    "no_cache": True,  # a hit in NVRTC's own cache would come without the assembler's report
+}
+
+
+class Source(NamedTuple):
+    """One specialization of a file, which may include the `.cuh` files beside it."""
+
+    path: Path
+    defines: tuple[str, ...] = ()
+    """Each as "NAME=value"."""
+
+    def files(self) -> dict[str, bytes]:
+        return {path.name: path.read_bytes() for path in sorted(self.path.parent.glob("*.cu*"))}
 
 
 class Compiled(NamedTuple):
     cubin: bytes
-    ptx: str
     log: str
     """Holds the assembler's report of registers, stack frames and spills."""
+    program: Program
 
 
-@cache
-def sources() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(SOURCE_FOLDER.glob("*.cu*"))}
+def compile_source(source: Source, architecture: int) -> Compiled:
+    from cuda.core import Program, ProgramOptions  # slow to import, and rarely needed
 
-
-def compile_kernels(variant: Variant, architecture: int) -> Compiled:
-    headers = {name.encode(): text for name, text in sources().items()}
-    main = headers.pop(MAIN_SOURCE.encode())
-    program = _result(
-        nvrtc.nvrtcCreateProgram(
-            main, MAIN_SOURCE.encode(), len(headers), list(headers.values()), list(headers)
-        )
+    options = ProgramOptions(
+        name=source.path.name,
+        arch=f"sm_{architecture}",
+        include_path=str(source.path.parent),
+        define_macro=list(source.defines),
+        **OPTIONS,
     )
-
-    def read(kind: str) -> bytes:
-        buffer = bytearray(_result(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-        _result(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
-        return bytes(buffer)
-
+    program, log = Program(source.path.read_text(encoding="utf-8"), "c++", options), StringIO()
     try:
-        options = [option.encode() for option in _options(variant, architecture)]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise ClikartError(f"NVRTC could not compile the kernels for sm_{architecture}:\n{log}")
-        return Compiled(read("CUBIN"), read("PTX").rstrip(b"\0").decode(), log)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        cubin = program.compile("cubin", logs=log).code
+    except Exception as error:  # cuda.core does not export its error's class
+        raise ClikartError(
+            f"NVRTC could not compile {source.path.name} for sm_{architecture}: {error}"
+        ) from None
+    return Compiled(bytes(cubin), log.getvalue(), program)
 
 
-def cached_cubin(variant: Variant, architecture: int) -> bytes:
-    recipe = (sources(), _options(variant, architecture), nvrtc.nvrtcVersion())
-    return cached(recipe, lambda: compile_kernels(variant, architecture).cubin)
-
-
-def _options(variant: Variant, architecture: int) -> list[str]:
-    return [
-        f"--gpu-architecture=sm_{architecture}",
-        "--std=c++17",
-        "--device-as-default-execution-space",  # NVRTC 13.0 takes generic lambdas for host code
-        "--ptxas-options=--verbose",
-        "--no-cache",  # a hit in NVRTC's own cache would come without the assembler's report
-        *variant.defines,
-    ]
-
-
-def _result(returned: tuple[Any, ...]) -> Any:
-    status, *values = returned
-    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise ClikartError(f"NVRTC failed with {status.name}.")
-    return values[0] if values else None
+def cached_cubin(source: Source, architecture: int) -> bytes:
+    inputs = (source.path.name, source.files(), source.defines)
+    recipe = (inputs, architecture, OPTIONS, nvrtc.nvrtcVersion())
+    return cached(recipe, lambda: compile_source(source, architecture).cubin)

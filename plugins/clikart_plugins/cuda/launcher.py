@@ -1,4 +1,7 @@
-"""Loads and launches the kernels through the CUDA driver."""
+"""Loads and launches kernels through the CUDA driver.
+
+`cuda.core.launch` cannot pass a struct by value, which is each kernel's one parameter.
+"""
 
 from __future__ import annotations
 
@@ -6,42 +9,19 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from cuda.bindings import driver
 
-from clikart_plugins.cuda.compiler import cached_cubin
+from clikart_plugins.cuda.compiler import Source, cached_cubin
+from clikart_plugins.cuda.targets import OLDEST_ARCHITECTURE, Target
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.attention.variant import THREADS, Target, Variant
-from clikart_plugins.support import OLDEST_ARCHITECTURE
-
-
-class Args(ctypes.Structure):
-    """The kernels' one parameter, as `csrc/args.cuh` declares it."""
-
-    _fields_ = tuple(
-        (name, kind)
-        for kind, names in (
-            (ctypes.c_void_p, "q k v out cu_seqlens_q cu_seqlens_k pages plan"),
-            (ctypes.c_void_p, "keys values workspace counters slopes sinks"),
-            (ctypes.c_int64, "page_stride head_stride"),
-            (ctypes.c_int32, "tokens kv_heads group page_size pages_per_sequence"),
-            (ctypes.c_int32, "window workspace_rows"),
-            (ctypes.c_float, "scale softcap key_scale value_scale"),
-        )
-        for name in names.split()
-    )
 
 
 class Kernel(Protocol):
-    def __call__(self, grid: tuple[int, int], args: Args, stream: int) -> None:
+    def __call__(self, grid: tuple[int, int], args: ctypes.Structure, stream: int) -> None:
         """Launches with a copy of `args`. It neither allocates nor synchronizes."""
-
-
-class Kernels(NamedTuple):
-    attention: Kernel
-    append: Kernel
 
 
 class Launcher(Protocol):
@@ -49,7 +29,8 @@ class Launcher(Protocol):
 
     target: Target
 
-    def load(self, variant: Variant) -> Kernels: ...
+    def load(self, source: Source, name: str, *, threads: int, shared_bytes: int = 0) -> Kernel:
+        """The `extern "C"` kernel `name`, for blocks of this size and dynamic shared memory."""
 
     def current_stream(self) -> int: ...
 
@@ -59,7 +40,7 @@ class CudaLauncher:
 
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
-        self._loaded: dict[Variant, Kernels] = {}
+        self._modules: dict[Source, Any] = {}
         _call(driver.cuInit, 0)
         device = _call(driver.cuDeviceGet, ordinal)
         attribute = driver.CUdevice_attribute
@@ -75,33 +56,26 @@ class CudaLauncher:
         self.target = Target(10 * major + minor, multiprocessors, shared_bytes)
         if self.target.architecture < OLDEST_ARCHITECTURE:
             raise ClikartError(
-                f"The attention kernels need compute capability 8.0 or later, and this GPU has "
+                f"The kernels need compute capability 8.0 or later, and this GPU has "
                 f"{major}.{minor}."
             )
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
 
-    def load(self, variant: Variant) -> Kernels:
-        if variant not in self._loaded:
-            cubin = cached_cubin(variant, self.target.architecture)
-            with self._current():
-                module = _call(driver.cuModuleLoadData, cubin)
-                self._loaded[variant] = Kernels(
-                    attention=self._kernel(module, b"attention", variant.shared_bytes),
-                    append=self._kernel(module, b"append", 0),
-                )
-        return self._loaded[variant]
-
     def current_stream(self) -> int:
         return torch.cuda.current_stream(self._ordinal).cuda_stream
 
-    def _kernel(self, module: Any, name: bytes, shared_bytes: int) -> Kernel:
-        function = _call(driver.cuModuleGetFunction, module, name)
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
+    def load(self, source: Source, name: str, *, threads: int, shared_bytes: int = 0) -> Kernel:
+        with self._current():
+            if source not in self._modules:
+                cubin = cached_cubin(source, self.target.architecture)
+                self._modules[source] = _call(driver.cuModuleLoadData, cubin)
+            function = _call(driver.cuModuleGetFunction, self._modules[source], name.encode())
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(driver.cuFuncSetAttribute, function, limit, shared_bytes)
 
-        def launch(grid: tuple[int, int], args: Args, stream: int) -> None:
+        def launch(grid: tuple[int, int], args: ctypes.Structure, stream: int) -> None:
             parameters = (ctypes.c_void_p * 1)(ctypes.addressof(args))
-            shape = (*grid, 1, THREADS, 1, 1, shared_bytes)
+            shape = (*grid, 1, threads, 1, 1, shared_bytes)
             with self._current():
                 on = driver.CUstream(stream)
                 _call(driver.cuLaunchKernel, function, *shape, on, ctypes.addressof(parameters), 0)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from clikart_plugins.cuda.targets import TARGETS
 from clikart_plugins.ops.attention.kernel import KernelAttention
-from clikart_plugins.ops.attention.variant import TARGETS
 from tests.shim import ShimAttention
 from tests.support.attention_problem import Problem, layer
 

@@ -4,11 +4,13 @@ import re
 from dataclasses import replace
 
 import pytest
+from cuda.bindings import nvrtc
 
-from clikart_plugins.cuda.compiler import compile_kernels
+from clikart_plugins.cuda.compiler import Source, compile_source
+from clikart_plugins.cuda.targets import KIB, TARGETS
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.attention.variant import KIB, TARGETS, choose_variant
-from clikart_plugins.support import FP8_HEAD_DIMS, HEAD_DIMS
+from clikart_plugins.ops.attention.params import FP8_HEAD_DIMS, HEAD_DIMS
+from clikart_plugins.ops.attention.variant import choose_variant
 
 # The most shared memory that a block can have, from the CUDA programming guide.
 BLOCK_LIMITS = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -26,6 +28,13 @@ OTHERS = {
 }
 
 
+def ptx_of(program):
+    """Of its last compilation. Asking cuda.core for it would compile again."""
+    text = bytearray(nvrtc.nvrtcGetPTXSize(program.handle)[1])
+    nvrtc.nvrtcGetPTX(program.handle, text)
+    return text.decode()
+
+
 @pytest.mark.parametrize(
     ("architecture", "name"),
     [(architecture, name) for architecture in TARGETS for name in MAIN]
@@ -33,17 +42,18 @@ OTHERS = {
 )
 def test_uses_tensor_cores_and_asynchronous_loads_without_spills(architecture, name):
     variant = choose_variant(TARGETS[architecture], **(MAIN | OTHERS)[name])
-    compiled = compile_kernels(variant, architecture)
+    compiled = compile_source(variant.source, architecture)
+    ptx = ptx_of(compiled.program)
 
     assert compiled.cubin.startswith(b"\x7fELF")
     assert "warning" not in compiled.log
     local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", compiled.log)
     assert local == ["0"] * 6, compiled.log  # three figures for each of two kernels
     element = "bf16" if variant.bf16 else "f16"
-    assert f"mma.sync.aligned.m16n8k16.row.col.f32.{element}" in compiled.ptx
-    assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*\], (\d+),", compiled.ptx)) == {"16"}
-    assert not re.search(r"st\.global(\.cg)?\.[fb]32", compiled.ptx)  # every store is a vector
-    assert ".extern .shared" in compiled.ptx
+    assert f"mma.sync.aligned.m16n8k16.row.col.f32.{element}" in ptx
+    assert set(re.findall(r"cp\.async\.c[ag]\S* \[.*\], (\d+),", ptx)) == {"16"}
+    assert not re.search(r"st\.global(\.cg)?\.[fb]32", ptx)  # every store is a vector
+    assert ".extern .shared" in ptx
     assert "bytes smem" not in compiled.log  # no static shared memory beside what we count
 
 
@@ -61,4 +71,14 @@ def test_shared_memory_is_within_the_limit_for_every_head_size(architecture):
 def test_tiles_that_do_not_fit_fail_to_compile_with_the_log():
     cramped = replace(choose_variant(TARGETS[86], 256), shared_bytes=48 * KIB)
     with pytest.raises(ClikartError, match=r"(?s)sm_86.*static assertion"):
-        compile_kernels(cramped, 86)
+        compile_source(cramped.source, 86)
+
+
+def test_any_folder_compiles_with_its_headers_and_defines(tmp_path):
+    folder = tmp_path / "a folder é"
+    folder.mkdir()
+    (folder / "value.cuh").write_text("constexpr int value = BASE + 1;")
+    kernel = 'extern "C" __global__ void fill(int* out) { *out = value; }'
+    (folder / "fill.cu").write_text(f'#include "value.cuh"\n{kernel}')
+    compiled = compile_source(Source(folder / "fill.cu", ("BASE=7000",)), 80)
+    assert "7001" in ptx_of(compiled.program)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.attention.cases import ragged_lengths
-from clikart_plugins.ops.attention.variant import TARGETS
+from clikart_plugins.cuda.targets import TARGETS
 from tests.shim import ShimAttention
 from tests.support.attention_problem import Problem, layer
 

@@ -1,10 +1,10 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from clikart_plugins.cuda import compiler, diskcache
-from clikart_plugins.ops.attention.variant import TARGETS, choose_variant
 
 
 @pytest.fixture(autouse=True)
@@ -17,19 +17,19 @@ def entries(folder):
     return [path for path in folder.rglob("*") if path.is_file()]
 
 
-def test_kernels_compile_once_for_each_variant_target_and_source(monkeypatch):
+def test_kernels_compile_once_for_each_variant_target_and_source(monkeypatch, tmp_path):
     calls = []
 
-    def compile_kernels(variant, architecture):
+    def compile_source(source, architecture):
         calls.append(architecture)
-        return compiler.Compiled(b"cubin %d" % len(calls), "", "")
+        return compiler.Compiled(b"cubin %d" % len(calls), "", None)
 
-    monkeypatch.setattr(compiler, "compile_kernels", compile_kernels)
-    small, large = (choose_variant(TARGETS[90], size) for size in (64, 128))
+    monkeypatch.setattr(compiler, "compile_source", compile_source)
+    small, large = (compiler.Source(tmp_path / "a.cu", (f"SIZE={size}",)) for size in (64, 128))
     asked = [(small, 90), (large, 90), (small, 100), (small, 90)]
     found = [compiler.cached_cubin(*arguments) for arguments in asked]
     assert found == [b"cubin 1", b"cubin 2", b"cubin 3", b"cubin 1"]
-    monkeypatch.setattr(compiler, "sources", lambda: {"attention.cu": b"a later release"})
+    (tmp_path / "header.cuh").write_text("a later release")
     assert compiler.cached_cubin(small, 90) == b"cubin 4"
 
 
@@ -58,7 +58,7 @@ for _ in range(200):
     diskcache.write("name", sys.argv[1].encode() * 200_000)
     assert diskcache.read("name") in (b"a" * 200_000, b"b" * 200_000)
 """
-    root = str(compiler.SOURCE_FOLDER.parents[1])
+    root = str(Path(diskcache.__file__).parents[2])
     racers = [subprocess.Popen([sys.executable, "-c", script, letter, root]) for letter in "ab"]
     assert [racer.wait() for racer in racers] == [0, 0]
     assert len(entries(folder)) == 1

@@ -8,14 +8,18 @@ from pathlib import Path
 SCRIPT = """
 from threading import Thread
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.cuda.launcher import Args, cuda_launcher
-from clikart_plugins.ops.attention.variant import TARGETS, choose_variant
+from clikart_plugins.cuda.launcher import cuda_launcher
+from clikart_plugins.cuda.targets import TARGETS
+from clikart_plugins.ops.attention.kernel import Args
+from clikart_plugins.ops.attention.variant import choose_variant
 
 launcher = cuda_launcher(0)
 assert launcher.target == TARGETS[90]
-kernels = launcher.load(choose_variant(launcher.target, 256))
-kernels.append((5, 2), Args(q=1 << 40), 0)
-thread = Thread(target=kernels.attention, args=((8, 33), Args(q=256), 1 << 45))
+variant = choose_variant(launcher.target, 256)
+assert variant.shared_bytes > 48 << 10
+launcher.load(variant.source, "append", threads=128)((5, 2), Args(q=1 << 40), 0)
+attend = launcher.load(variant.source, "attention", threads=128, shared_bytes=variant.shared_bytes)
+thread = Thread(target=attend, args=((8, 33), Args(q=256), 1 << 45))
 thread.start()
 thread.join()
 try:

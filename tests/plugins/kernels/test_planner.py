@@ -1,4 +1,4 @@
-"""Plans are read back the way the kernel reads them, and must cover each query's keys once."""
+"""Work lists are read back as the kernel reads them, and must cover each query's keys once."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -27,30 +27,30 @@ H100 = Planner(
 
 
 def plan_for(planner, past, new, shared=()):
-    """The host indices, the plan's words, and each worker's items."""
+    """The host indices, the work list's words, and each worker's items."""
     host, _ = scattered_indices(past, new, planner.page_size, shared)
-    plan = np.full(planner.capacity, -7, np.int32)
-    plan = plan[: planner.write(host, plan)]
+    work = np.full(planner.capacity, -7, np.int32)
+    work = work[: planner.write(host, work)]
     lists = []
     for index in range(planner.workers):
         lists.append([])
-        while (item := plan[at.HEADER_WORDS + index * at.ITEM_WORDS :][: at.ITEM_WORDS])[at.ROWS]:
+        while (item := work[at.HEADER_WORDS + index * at.ITEM_WORDS :][: at.ITEM_WORDS])[at.ROWS]:
             lists[-1].append(item.tolist())
             if not (index := item[at.NEXT]):
                 break
-    return host, plan, lists
+    return host, work, lists
 
 
 def items_of(*step):
     return [item for items in plan_for(*step)[2] for item in items]
 
 
-def queries_of(planner, plan, item):
+def queries_of(planner, work, item):
     """Each row's sequence, row, part, parts and slot."""
     for row in range(item[at.ROWS]):
         if item[at.MEMBERS]:
             member, head = divmod(row, planner.group)
-            sequence, part, parts, slot = plan[item[at.MEMBERS] + member * at.MEMBER_WORDS :][:4]
+            sequence, part, parts, slot = work[item[at.MEMBERS] + member * at.MEMBER_WORDS :][:4]
             yield sequence, head, part + item[at.PART], parts, slot + head * parts
         else:
             part, parts, slot = item[at.PART : at.SLOT + 1]
@@ -85,13 +85,13 @@ def steps(draw):
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 def test_every_query_meets_each_of_its_keys_once_and_has_its_own_workspace(step):
     planner, past, new, _ = step
-    host, plan, lists = plan_for(*step)
+    host, work, lists = plan_for(*step)
     seen, appended = defaultdict(list), []
     for item in (item for items in lists for item in items):
         begin, end, table = item[at.KEY_BEGIN], item[at.KEY_END], host.kvcache_start
         assert begin < end and item[at.ROWS] <= planner.max_rows
         blocks = slice(begin // planner.page_size, -(-end // planner.page_size))
-        for sequence, row, *merge in queries_of(planner, plan, item):
+        for sequence, row, *merge in queries_of(planner, work, item):
             assert np.array_equal(table[sequence, blocks], table[item[at.SEQUENCE], blocks])
             seen[sequence, row].append((*merge, begin, end))
         if item[at.FRESH_TOKEN] >= 0:
@@ -99,8 +99,8 @@ def test_every_query_meets_each_of_its_keys_once_and_has_its_own_workspace(step)
             appended.append((item[at.FRESH_TOKEN], item[at.SEQUENCE]))
 
     owners = np.arange(len(new)).repeat(new).tolist()
-    if plan[at.OWNERS]:
-        assert not appended and plan[plan[at.OWNERS] :].tolist() == owners
+    if work[at.OWNERS]:
+        assert not appended and work[work[at.OWNERS] :].tolist() == owners
     else:
         assert sorted(appended) == list(enumerate(owners))
 

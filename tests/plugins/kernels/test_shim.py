@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from clikart_plugins.cuda.compiler import sources
+from clikart_plugins.cuda.compiler import Source
+from clikart_plugins.ops.attention.variant import SOURCE
 from tests import shim
 from tests.support.attention_problem import Problem, layer
 
@@ -27,10 +28,10 @@ def test_the_kernels_pass_under_address_sanitizer():
 
 def planted(monkeypatch, file, right, wrong):
     """Runs a step on kernels with one edit. Returns whether it came out right, and the counts."""
-    edited = dict(sources())
+    edited = Source(SOURCE).files()
     assert right.encode() in edited[file]
     edited[file] = edited[file].replace(right.encode(), wrong.encode())
-    monkeypatch.setattr(shim, "sources", lambda: edited)
+    monkeypatch.setattr(Source, "files", lambda self: edited)
     monkeypatch.setattr(shim, "_library", shim._library.__wrapped__)
     problem = Problem(layer(4, 1, 64), [2000, 900], [1, 30])
     attention = problem.attention(

@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from clikart_plugins.cuda.launcher import Args, Kernels
-from clikart_plugins.ops.attention.kernel import KernelAttention
+from clikart_plugins.ops.attention.kernel import Args, KernelAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import KVCache, LayerSpec
 from tests.shim import ShimLauncher
@@ -105,12 +104,14 @@ class CapturingLauncher(ShimLauncher):
 
     graph = None
 
-    def load(self, variant):
-        def launch(kernel, grid, args, stream):
+    def load(self, *arguments, **sizes):
+        kernel = super().load(*arguments, **sizes)
+
+        def launch(grid, args, stream):
             frozen = partial(kernel, grid, Args.from_buffer_copy(args), stream)
             return frozen() if self.graph is None else self.graph.append(frozen)
 
-        return Kernels(*(partial(launch, kernel) for kernel in super().load(variant)))
+        return launch
 
 
 def test_launches_frozen_with_no_step_serve_any_decode():

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from clikart_plugins.cuda.launcher import Args, Kernels, Launcher, cuda_launcher
+from clikart_plugins.cuda.launcher import Kernel, Launcher, cuda_launcher
 from clikart_plugins.cuda.uploads import UploadRing
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
@@ -25,9 +27,26 @@ UNBOUNDED = 1 << 30  # a window or a page that holds any sequence
 ALIGNMENT = 16
 
 
+class Args(ctypes.Structure):
+    """The kernels' one parameter, as `csrc/args.cuh` declares it."""
+
+    _fields_ = tuple(
+        (name, kind)
+        for kind, names in (
+            (ctypes.c_void_p, "q k v out cu_seqlens_q cu_seqlens_k pages work_list"),
+            (ctypes.c_void_p, "keys values workspace counters slopes sinks"),
+            (ctypes.c_int64, "page_stride head_stride"),
+            (ctypes.c_int32, "tokens kv_heads group page_size pages_per_sequence"),
+            (ctypes.c_int32, "window workspace_rows"),
+            (ctypes.c_float, "scale softcap key_scale value_scale"),
+        )
+        for name in names.split()
+    )
+
+
 @dataclass
-class _Plan:
-    """One planner's place in the plan buffer."""
+class _WorkList:
+    """One planner's place in the buffer of work lists."""
 
     planner: Planner
     group: int
@@ -39,8 +58,9 @@ class _Plan:
 class _Layer(NamedTuple):
     params: AttentionParams
     pool: LayerPool
-    plan: _Plan
-    kernels: Kernels
+    work: _WorkList
+    attend: Kernel
+    append: Kernel
     args: Args
     indices: IndexAddresses
 
@@ -48,8 +68,8 @@ class _Layer(NamedTuple):
 class KernelAttention:
     """An `Executor`. Its layers share one workspace, so run them on one stream.
 
-    A CUDA graph captured under a decode plan, or before the first plan, replays any decode step
-    that fits its tokens. One captured under any other plan replays every step that fits.
+    A CUDA graph captured in a decode step, or before the first `plan`, replays any decode step
+    that fits its tokens. One captured in any other step replays every step that fits.
     """
 
     def __init__(
@@ -71,27 +91,28 @@ class KernelAttention:
         self._tokens = 0
         self._constants: list[torch.Tensor] = []
 
-        plans: dict[tuple[int, Planner], _Plan] = {}
+        work_lists: dict[tuple[int, Planner], _WorkList] = {}
         self._layers: list[_Layer] = []
-        words = 0
+        words, load = 0, partial(self._launcher.load, threads=THREADS)
         for params, pool in zip(layers, pools, strict=True):
             variant = self._variant(params, pool)
             planner = self._planner(params, pool, variant)
-            if (pool.group, planner) not in plans:
-                plans[pool.group, planner] = _Plan(planner, pool.group, words)
+            if (pool.group, planner) not in work_lists:
+                work_lists[pool.group, planner] = _WorkList(planner, pool.group, words)
                 words += planner.capacity + -planner.capacity % (ALIGNMENT // 4)
             indices = (getattr(pool.indices, name).data_ptr() for name in IndexAddresses._fields)
             self._layers.append(
                 _Layer(
                     params,
                     pool,
-                    plans[pool.group, planner],
-                    self._launcher.load(variant),
+                    work_lists[pool.group, planner],
+                    load(variant.source, "attention", shared_bytes=variant.shared_bytes),
+                    load(variant.source, "append"),
                     self._fixed_args(params, pool, planner),
                     IndexAddresses(*indices),
                 )
             )
-        self._plans = list(plans.values())
+        self._work_lists = list(work_lists.values())
 
         rows = max(layer.args.kv_heads * layer.args.workspace_rows for layer in self._layers)
         width = max(partial_floats(params.head_dim) for params in layers)
@@ -102,7 +123,7 @@ class KernelAttention:
         for layer in self._layers:
             layer.args.workspace = self.workspace.data_ptr()
             layer.args.counters = self.counters.data_ptr()
-            layer.args.plan = self._words[layer.plan.start :].data_ptr()
+            layer.args.work_list = self._words[layer.work.start :].data_ptr()
 
     def plan(self, step: StepIndices) -> None:
         tokens = int(step.host.cu_seqlens_q[-1])
@@ -112,11 +133,11 @@ class KernelAttention:
             )
         staged = self._ring.acquire()
         spans = []
-        for plan in self._plans:
-            words = staged[plan.start :]
-            used = plan.planner.write(step.for_group(plan.group).host, words)
-            plan.lists_owners = bool(words[OWNERS])
-            spans.append((plan.start, plan.start + used))
+        for work in self._work_lists:
+            words = staged[work.start :]
+            used = work.planner.write(step.for_group(work.group).host, words)
+            work.lists_owners = bool(words[OWNERS])
+            spans.append((work.start, work.start + used))
         self._ring.send(*spans)
         self._tokens = tokens
 
@@ -157,14 +178,14 @@ class KernelAttention:
             raise ClikartError(f"The planned step has {self._tokens} tokens, and q only {tokens}.")
         if not tokens:
             return
-        params, _, plan, kernels, args, _ = self._layers[layer]
+        params, _, work, attend, append, args, _ = self._layers[layer]
         args.q, args.k, args.v, args.out, args.tokens = q, k, v, out, tokens
         args.cu_seqlens_q, args.cu_seqlens_k = indices.cu_seqlens_q, indices.cu_seqlens_k
-        args.pages = indices.slot_ids if plan.planner.page_size is None else indices.kvcache_start
-        if plan.lists_owners or not plan.planner.decode_appends:
+        args.pages = indices.slot_ids if work.planner.page_size is None else indices.kvcache_start
+        if work.lists_owners or not work.planner.decode_appends:
             pieces = 2 * params.kv_heads * params.head_dim // 8
-            kernels.append((tokens, -(-pieces // THREADS)), args, stream)
-        kernels.attention((params.kv_heads, plan.planner.workers), args, stream)
+            append((tokens, -(-pieces // THREADS)), args, stream)
+        attend((params.kv_heads, work.planner.workers), args, stream)
 
     def _variant(self, params: AttentionParams, pool: LayerPool) -> Variant:
         fp8 = pool.keys.dtype == torch.float8_e4m3fn

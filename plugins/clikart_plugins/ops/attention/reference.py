@@ -77,30 +77,30 @@ class ReferenceAttention:
         max_tokens: int,
     ) -> None:
         self._layers = [_Layer(params, pool) for params, pool in zip(layers, pools, strict=True)]
-        self._plans: dict[_Addressing, _Plan] = {}
+        self._work_lists: dict[_Addressing, _WorkList] = {}
 
     def plan(self, step: StepIndices) -> None:
-        self._plans = {}
+        self._work_lists = {}
         for layer in self._layers:
-            if layer.addressing not in self._plans:
+            if layer.addressing not in self._work_lists:
                 host = step.for_group(layer.addressing.group).host
-                self._plans[layer.addressing] = _Plan(layer, host)
+                self._work_lists[layer.addressing] = _WorkList(layer, host)
 
     def run(
         self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor
     ) -> None:
         this = self._layers[layer]
-        plan = self._plans[this.addressing]
-        if plan.tokens < len(out):
-            out[plan.tokens :] = 0
-            k, v = k[: plan.tokens], v[: plan.tokens]
-        this.keys.write(plan.appended, k)
-        this.values.write(plan.appended, v)
-        if plan.short is not None:
-            tokens = plan.short.tokens
-            attended = this.attend_in_place(q.index_select(0, tokens).float(), plan.short)
+        work = self._work_lists[this.addressing]
+        if work.tokens < len(out):
+            out[work.tokens :] = 0
+            k, v = k[: work.tokens], v[: work.tokens]
+        this.keys.write(work.appended, k)
+        this.values.write(work.appended, v)
+        if work.short is not None:
+            tokens = work.short.tokens
+            attended = this.attend_in_place(q.index_select(0, tokens).float(), work.short)
             out.index_copy_(0, tokens, attended.to(out.dtype))
-        for chunk in plan.long:
+        for chunk in work.long:
             out[chunk.tokens] = this.attend_gathered(q[chunk.tokens].float(), chunk)
 
 
@@ -136,7 +136,7 @@ class _Rows:
 
 
 class _Addressing(NamedTuple):
-    """Layers that agree on this share one plan."""
+    """Layers that agree on this share one work list."""
 
     group: int
     heads: int
@@ -237,7 +237,7 @@ class _Layer:
         return summed.div_(total[:, None]).view_as(q)
 
 
-class _Plan:
+class _WorkList:
     """The table rows that one step writes and reads."""
 
     def __init__(self, layer: _Layer, host: HostIndices) -> None:

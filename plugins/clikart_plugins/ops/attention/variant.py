@@ -2,33 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
 
+from clikart_plugins.cuda.compiler import Source
+from clikart_plugins.cuda.targets import RESERVED_SHARED_BYTES, Target
+
+SOURCE = Path(__file__).parent / "csrc/attention.cu"
 THREADS = 128
-KIB = 1024
-RESERVED_SHARED_BYTES = KIB  # CUDA's own, in each block
-
-
-class Target(NamedTuple):
-    """What the kernels need to know of a GPU."""
-
-    architecture: int
-    multiprocessors: int
-    shared_bytes_per_sm: int
-
-
-# One GPU of each supported architecture: A100, A10, L40S, H100, B200 and RTX 5090.
-TARGETS = {
-    target.architecture: target
-    for target in (
-        Target(80, 108, 164 * KIB),
-        Target(86, 72, 100 * KIB),
-        Target(89, 142, 100 * KIB),
-        Target(90, 132, 228 * KIB),
-        Target(100, 148, 228 * KIB),
-        Target(120, 170, 100 * KIB),
-    )
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +26,8 @@ class Variant:
     shared_bytes: int
 
     @property
-    def defines(self) -> list[str]:
-        return [f"-D{name.upper()}={int(value)}" for name, value in vars(self).items()]
+    def source(self) -> Source:
+        return Source(SOURCE, tuple(f"{name.upper()}={int(v)}" for name, v in vars(self).items()))
 
 
 def padded_dim(head_dim: int) -> int:

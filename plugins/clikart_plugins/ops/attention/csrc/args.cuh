@@ -17,10 +17,10 @@ constexpr int INPUT_ROW_BYTES = HEAD_DIM * 2;
 constexpr int POOL_ROW_BYTES = HEAD_DIM * (FP8 ? 1 : 2);
 constexpr float LOG2E = 1.4426950408889634f;
 
-// The start of a plan, which `planning/` writes once per step and row group.
+// The start of a work list, which `planning/` writes once per step and row group.
 struct alignas(16) Header {
   int tokens;  // the step's, without padding
-  int owners;  // where the plan lists each token's sequence, or 0 if the items do the appending
+  int owners;  // where each token's sequence is listed, or 0 if the items do the appending
 };
 
 // Some query rows of one KV head, against a range of keys. A sequence's rows are numbered token by
@@ -32,7 +32,7 @@ struct alignas(16) Item {
   int key_begin;
   int key_end;
   int fresh_token;  // the token to append as key `key_end - 1`, or -1
-  int members;      // for a shared prefix, where the plan lists the sequences that own the rows
+  int members;      // for a shared prefix, where the sequences that own the rows are listed
   int part;         // which of the rows' partial results this item makes
   int parts;        // how many there are. 0 for a shared prefix, whose members have the counts
   int slot;         // where they are in the workspace
@@ -56,7 +56,7 @@ struct Args {
   const int* cu_seqlens_q;
   const int* cu_seqlens_k;
   const int* pages;  // the block table, or the slots: a slot is a page that holds a whole sequence
-  const int* plan;
+  const int* work_list;
   char* keys;
   char* values;
   float* workspace;     // [kv_heads, workspace_rows, PARTIAL_FLOATS]

@@ -1,9 +1,11 @@
 // The op's two kernels. `attention` runs on a fixed grid of [kv_heads, workers] blocks, each of
-// which follows its own list of items in the plan. `append` runs first, in steps other than decode.
+// which follows its own items in the work list. `append` runs first, in steps other than decode.
 #include "merge.cuh"
 #include "pool.cuh"
 
-DEVICE const Header* header(const Args& args) { return reinterpret_cast<const Header*>(args.plan); }
+DEVICE const Header* header(const Args& args) {
+  return reinterpret_cast<const Header*>(args.work_list);
+}
 
 // Starts copying an item to shared memory. Unless `exists`, it gets zeros: the work is done.
 DEVICE void request_item(const Args& args, int index, bool exists, Item& target) {
@@ -125,7 +127,7 @@ KERNEL(THREADS, 1) append(const Args args) {
   const int tokens = load_constant(&header(args)->tokens);
   const int owners = load_constant(&header(args)->owners);
   if (!owners || token >= tokens || task >= args.kv_heads * APPEND_PIECES) return;
-  const int sequence = load_constant(args.plan + owners + token);
+  const int sequence = load_constant(args.work_list + owners + token);
   const int key = load_constant(args.cu_seqlens_k + sequence) -
                   (load_constant(args.cu_seqlens_q + sequence + 1) - token);
   append_piece(args, sequence, key, token, task / APPEND_PIECES, task % APPEND_PIECES);

@@ -16,7 +16,7 @@ DEVICE Query query_of(const Args& args, const Item& item, int row) {
     return {item.sequence, item.first_row + row, item.part, item.parts,
             item.slot + row * item.parts};
   const Member* member =
-      reinterpret_cast<const Member*>(args.plan + item.members) + row / args.group;
+      reinterpret_cast<const Member*>(args.work_list + item.members) + row / args.group;
   const int head = row % args.group, parts = load_constant(&member->parts);
   return {load_constant(&member->sequence), head, load_constant(&member->part) + item.part, parts,
           load_constant(&member->slot) + head * parts};

@@ -1,6 +1,6 @@
 """Shares out units of work, each some query rows against a range of keys, among the workers.
 
-A worker is one block per KV head, so one plan serves all heads. The units' keys are laid end to
+A worker is one block per KV head, so one list serves all heads. The units' keys are laid end to
 end, in steps of 64, and that line is cut once per worker. So at most two of a worker's segments
 need merging, however ragged the batch.
 """

@@ -1,4 +1,4 @@
-"""A plan's int32 words. `csrc/args.cuh` declares the same structures and explains their fields.
+"""A work list's int32 words. `csrc/args.cuh` declares the same structures and explains them.
 
 header | each worker's first item | all items | members of shared prefixes | each token's owner
 """

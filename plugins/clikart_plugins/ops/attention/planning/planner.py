@@ -1,4 +1,4 @@
-"""Writes one row group's plan: cut the step into units, share prefixes, balance, link the items."""
+"""Writes a row group's work list: cut the step into units, share prefixes, balance and link."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from clikart_plugins.ops.attention.planning.prefixes import MAX_LEVELS, SharedRu
 
 @dataclass(frozen=True, kw_only=True)
 class Planner:
-    """Layers whose planners are equal share a plan."""
+    """Layers whose planners are equal share a work list."""
 
     group: int
     """Query heads per KV head."""
@@ -32,7 +32,7 @@ class Planner:
 
     @property
     def capacity(self) -> int:
-        """The most words that a plan can take."""
+        """The most words that a work list can take."""
         members = MAX_LEVELS * self.max_sequences
         units = self.max_sequences + self.max_tokens * self.group // self.max_rows + members
         items = units + 2 * self.workers
@@ -55,10 +55,10 @@ class Planner:
         paged = self.page_size is not None
         return paged and self.window is None and 2 * self.group <= self.max_rows
 
-    def write(self, host: HostIndices, plan: np.ndarray) -> int:
-        """Fills the start of `plan` `[capacity]` int32, and returns how many words that took."""
+    def write(self, host: HostIndices, work: np.ndarray) -> int:
+        """Fills the start of `work` `[capacity]` int32, and returns how many words that took."""
         words = at.HEADER_WORDS + self.workers * at.ITEM_WORDS
-        plan[:words] = 0  # every worker idle
+        work[:words] = 0  # every worker idle
         tokens = int(host.cu_seqlens_q[-1])
         if not tokens:
             return words
@@ -84,14 +84,14 @@ class Planner:
             members = np.empty(0, np.int32)
         else:
             members = _join_members(units[:own], units[own:], shared, words)
-        self._link(units, segments, plan[at.HEADER_WORDS : words].reshape(-1, at.ITEM_WORDS))
-        plan[words : words + len(members)] = members
+        self._link(units, segments, work[at.HEADER_WORDS : words].reshape(-1, at.ITEM_WORDS))
+        work[words : words + len(members)] = members
         words += len(members)
 
-        plan[at.TOKENS] = tokens
+        work[at.TOKENS] = tokens
         if not decode:
-            plan[at.OWNERS] = words
-            plan[words : words + tokens] = np.arange(len(counts)).repeat(counts)
+            work[at.OWNERS] = words
+            work[words : words + tokens] = np.arange(len(counts)).repeat(counts)
             words += tokens
         return words
 
