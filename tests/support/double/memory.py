@@ -85,16 +85,14 @@ def imitate_capture(monkeypatch):
         finally:
             _recording = None
 
-    def load(launcher, variant, real=ShimLauncher.load):
-        def deferred(kernel):
-            def launch(grid, args, stream):
-                frozen = type(args).from_buffer_copy(args)
-                submit(lambda: kernel(grid, frozen, stream))
+    def load(*arguments, real=ShimLauncher.load, **sizes):
+        kernel = real(*arguments, **sizes)
 
-            return launch
+        def launch(grid, args, stream):
+            frozen = type(args).from_buffer_copy(args)
+            submit(lambda: kernel(grid, frozen, stream))
 
-        kernels = real(launcher, variant)
-        return kernels._make(map(deferred, kernels))
+        return launch
 
     monkeypatch.setattr(ShimLauncher, "load", load)
     monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
