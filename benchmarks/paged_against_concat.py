@@ -27,7 +27,7 @@ from transformers import (
 
 from clikart_builder import build
 from clikart_trt import KVSpecOptions, Runtime
-from clikart_trt.cli.bench_workloads import WORKLOADS, Job, make_jobs, warm_up
+from clikart_trt.cli.bench_workloads import WORKLOADS, Job, make_jobs
 
 CONTEXT = 1024
 Outputs = list[list[int]]
@@ -88,7 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
                     args.model, folder, kv=kv, layout=layout, backend=args.backend, progress=False
                 )
             runtime = Runtime.load(folder, backend=args.backend)
-            warm_up(runtime)
+            runtime.warm_up()
+            runtime.generate([[0, 0]], Job([], 3).params)
             runners[layout] = partial(ours, runtime)
         if not args.no_transformers:
             dtype = torch.float32 if runtime.device.type == "cpu" else torch.bfloat16

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from clikart_builder.graph.edit import FLOAT, INT32, INT64, extract, make_node, op
 from clikart_builder.layouts.analysis import analyze
+from clikart_builder.options import BuildOptions
 from clikart_builder.sources.find import resolve
 
 VOCAB = 128_256
@@ -63,7 +64,7 @@ def write_8b_shaped(path, layers, hidden=4096, mlp=14_336, heads=32, kv_heads=8,
 def rewrite(path):
     """The seconds that it takes, and this process's peak resident bytes."""
     start = time.perf_counter()
-    analyze(resolve(path))
+    analyze(resolve(path), BuildOptions())
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from clikart_builder.sources.exports import checkpoint, exported
+from clikart_builder.sources import checkpoint
+from clikart_builder.sources.exports import exported
 from clikart_trt import ClikartError
 from tests.support.models import VOCAB, tiny_checkpoint, tiny_model
 

@@ -63,7 +63,7 @@ def transformers_logits(family, **config):
 )
 def test_families_match_transformers(family, config, learned, tmp_path):
     bundle = built(tiny_model(family, **config), tmp_path)
-    assert {name: getattr(bundle.manifest.layers[0], name) for name in learned} == learned
+    assert {name: getattr(bundle.manifest.ops[0], name) for name in learned} == learned
     assert_logits(bundle, transformers_logits(family, **config))
 
 

@@ -77,7 +77,7 @@ def test_paged_ranges_bound_the_block_table():
     assert decode.inputs["cu_seqlens_q"] == ShapeProfile((2,), (5,), (5,))
     assert decode.inputs["input_ids"] == ShapeProfile((1,), (4,), (4,))
     assert prefill.inputs["input_ids"] == ShapeProfile((1,), (512,), (600,))
-    assert prefill.inputs["logit_rows"] == ShapeProfile((1,), (4,), (600,))
+    assert prefill.inputs["logit_rows"] == ShapeProfile((1,), (4,), (256,))
 
 
 def test_each_row_group_has_its_own_index_inputs():
@@ -177,7 +177,7 @@ def test_any_ranges_give_ordered_profiles_that_cover_the_limits(kv, layout):
         assert any(p.kind == "prefill" and p.inputs["key"].admits(widest) for p in found)
     else:
         table = (limits.max_sequences, -(-limits.max_seq_len // limits.block_size))
-        step = {"kvcache_start": table, "logit_rows": (limits.max_tokens,)}
+        step = {"kvcache_start": table, "logit_rows": (limits.max_rows,)}
         assert any(all(p.inputs[name].admits(step[name]) for name in step) for p in found)
 
 

@@ -9,8 +9,10 @@ import onnx_ir as ir
 import pytest
 from onnxruntime.quantization import quantize_dynamic
 
-from clikart_builder import calibration, generate_kv_input_specs
+from clikart_builder import generate_kv_input_specs
 from clikart_builder.graph.edit import BOOL, FLOAT, INT64, op
+from clikart_builder.layouts.packed import run
+from clikart_builder.options import BuildOptions
 from clikart_trt import ClikartError, KVSpecOptions
 from tests.builder.test_forms import assert_logits, built, source_logits, transformers_logits
 from tests.support import forms
@@ -154,8 +156,8 @@ def test_a_range_beyond_the_position_table(tmp_path):
 
 
 def test_a_wrong_rewrite_fails_the_build(tmp_path, monkeypatch):
-    plain = calibration.plain_attention
-    monkeypatch.setattr(calibration, "plain_attention", lambda p, q, k, v: plain(p, 1.1 * q, k, v))
+    right = run.run_uncached
+    monkeypatch.setattr(run, "run_uncached", lambda op, qkv: right(op, [1.1 * qkv[0], *qkv[1:]]))
     assert "differ from the source" in refusal(tiny_model(), tmp_path)
 
 
@@ -244,7 +246,7 @@ def test_detection_and_rewrite_read_no_weights(tmp_path, monkeypatch):
 
     source = resolve(tiny_model("gemma2"))
     monkeypatch.setattr(np, "memmap", lambda *_, **__: pytest.fail("a weight was read"))
-    assert len(analyze(source).layers) == 2
+    assert len(analyze(source, BuildOptions()).ops) == 2
 
 
 @pytest.mark.parametrize(

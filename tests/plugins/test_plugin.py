@@ -12,8 +12,10 @@ from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import plain_attention
 from clikart_plugins.ops.base import DOMAIN
+from clikart_plugins.ops.executors import Executors
+from clikart_plugins.tensorrt.host import PluginHost, field_types
 from clikart_plugins.tensorrt.inputs import INDEX_FIELDS
-from clikart_plugins.tensorrt.plugin import FIELD_TYPES, PluginHost, register
+from clikart_plugins.tensorrt.plugin import register
 from clikart_trt import ClikartError, KVCache, LayerSpec
 from clikart_trt.backends import host
 from tests.shim import ShimAttention
@@ -51,8 +53,10 @@ def assert_life_cycle_attends(trt, folder, layout, device, attention_class):
         for p in toy.LAYERS
     ]
     cache = KVCache(specs, max_sequences=2, max_seq_len=64, device=device, dtype=torch.float16)
-    attention = attention_class(toy.LAYERS, cache.pools, dtype=torch.float16, max_tokens=40)
-    lender = PluginHost(toy.LAYERS, attention)
+    options = {"dtype": torch.float16, "replaced": {AttentionParams: attention_class}}
+    attention = Executors(toy.LAYERS, cache.pools, kernels=True, max_tokens=40, **options)
+    lender = PluginHost(toy.LAYERS)
+    lender.lend(attention)
     with lender.adopting():
         loaded = [plugin_api.load(trt, fields) for fields in saved]
     plugins = [plugin.attach_to_context(None) for plugin in loaded]
@@ -109,12 +113,15 @@ class TestOnLean:
 
     def test_the_registry_has_the_creator_once(self, trt, lean):
         creator = lean.get_plugin_registry().get_creator(AttentionParams.op_type, "1", DOMAIN)
-        assert creator is register(trt)
-        assert [field.name for field in creator.field_names] == list(FIELD_TYPES)
+        assert creator is register(trt)[AttentionParams.op_type]
+        assert [field.name for field in creator.field_names] == list(field_types(AttentionParams))
 
     def test_the_bindings_accept_the_plugin_and_its_clones(self, trt, lean, plugin):
         """Called on the base class, these go through TensorRT's C++ interfaces and back."""
-        creator, collection = register(trt), plugin.get_fields_to_serialize()
+        creator, collection = (
+            register(trt)[AttentionParams.op_type],
+            plugin.get_fields_to_serialize(),
+        )
         made = lean.IPluginCreatorV3One.create_plugin(
             creator, "node", collection, lean.TensorRTPhase.RUNTIME
         )
@@ -175,7 +182,7 @@ class TestOnLean:
         assert supported(6, *inputs, half) and not supported(6, *inputs, brain)
 
     def test_a_build_during_a_load_launches_nothing(self, trt, tmp_path):
-        with PluginHost((), ShimAttention).adopting():
+        with PluginHost(()).adopting():
             _, fields = built(trt, plugin_nodes(tmp_path)[0])
         assert list(fields) == ["layer", "heads", "kv_heads", "head_dim", "scale"]
 

@@ -11,16 +11,20 @@ from pathlib import Path
 
 import pytest
 
-from clikart_trt import ClikartError, staging
-from clikart_trt.bundle import Bundle, BundleWriter
+from clikart_trt import ClikartError
+from clikart_trt.bundle import Bundle, BundleWriter, atomic
+from clikart_trt.bundle.formats import read_manifest
 from clikart_trt.bundle.manifest import Artifact
+from clikart_trt.bundle.program import Program
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "manifest-v1.json"
 GRAPH, WEIGHTS = "cpu/model.onnx", "cpu/model.onnx.data"
 
 
 def manifest():
-    artifact = Artifact(files=(GRAPH,), dtype="float32", attention_dtype="float32")
+    artifact = Artifact(
+        program=Program((), (), (GRAPH,)), dtype="float32", attention_dtype="float32"
+    )
     saved = read_manifest(VERSION_1.read_bytes())
     return replace(saved, artifacts={"onnxruntime": artifact}, tokenizer=None)
 
@@ -55,7 +59,7 @@ def target(tmp_path):
 @pytest.fixture(params=["exchange", "two renames"])
 def either_swap(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
+        monkeypatch.setattr(atomic, "_exchange", lambda first, second: False)
 
 
 def test_a_version_1_manifest_opens():
@@ -178,13 +182,16 @@ def test_no_path_leads_outside_the_bundle(target, path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(format_version=2), "version is 2.*Upgrade"),
+        (lambda data: data.update(format_version=3), "version is 3.*Upgrade"),
         (lambda data: data.update(tokenizer="../x"), "outside the bundle"),
-        (lambda data: data.update(layout="ring"), "layout cannot be 'ring'"),
-        (lambda data: data.pop("limits"), "limits is missing"),
+        (lambda data: data.update(layout="ring"), "layout: Input should be 'paged'"),
+        (lambda data: data.pop("limits"), "limits: Field required"),
         (lambda data: data["files"].pop(GRAPH), "no size and hash"),
-        (lambda data: data["layers"][1].update(heads="4"), r"layers\[1\].heads cannot be '4'"),
-        (lambda data: data["layers"][0].update(dilation=2), "dilation is unknown"),
+        (
+            lambda data: data["ops"][1].update(heads="4"),
+            r"ops.1.heads: Input should be a valid integer",
+        ),
+        (lambda data: data["ops"][0].update(dilation=2), "dilation: Unexpected"),
     ],
 )
 def test_a_wrong_manifest_is_refused_with_the_cause(target, change, message):

@@ -4,8 +4,9 @@ import os
 import pytest
 
 from clikart_builder import build
-from clikart_trt import ClikartError, doctor
+from clikart_trt import ClikartError
 from clikart_trt.backends import host
+from clikart_trt.cli import doctor_checks as doctor
 from tests.support import cli, double
 
 

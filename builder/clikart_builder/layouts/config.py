@@ -7,7 +7,7 @@ from typing import Any
 from clikart_builder.layouts.survey import past_limit_error
 from clikart_builder.options import Follow
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops import AnyOp, AttentionParams
 
 
 class Disagreement(ClikartError):
@@ -21,15 +21,13 @@ def declared_limit(config: dict[str, Any]) -> int | None:
 
 
 def reconcile(
-    layers: Sequence[AttentionParams],
-    config: dict[str, Any],
-    max_seq_len: int,
-    follow: Follow | None,
-) -> tuple[AttentionParams, ...]:
-    """The layers to build: the graph's, or on request the config's. Unasked, they must agree."""
+    ops: Sequence[AnyOp], config: dict[str, Any], max_seq_len: int, follow: Follow | None
+) -> tuple[AnyOp, ...]:
+    """The ops to build: the graph's, or on request the config's. Unasked, they must agree."""
     if follow == "graph":
-        return tuple(layers)
+        return tuple(ops)
     _check_rotary(config, max_seq_len)
+    layers = [op for op in ops if isinstance(op, AttentionParams)]
     declared = list(layers)
     for index, window in enumerate(_windows(config, layers, max_seq_len)):
         declared[index] = replace(declared[index], window=window)
@@ -44,7 +42,7 @@ def reconcile(
                 f"{_words(wanted, what)}: the exporter probably dropped it. Pass `--follow config` "
                 "to build the model as it was trained, or `--follow graph` to build the file as is."
             )
-    return tuple(declared)
+    return tuple(declared.pop(0) if isinstance(op, AttentionParams) else op for op in ops)
 
 
 def _words(layer: AttentionParams, what: str) -> str:

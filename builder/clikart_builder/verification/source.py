@@ -24,7 +24,7 @@ def verify(
     **load: Any,
 ) -> Report:
     """Checks a bundle's files, and compares it with `source`: by default, the one it names."""
-    opened = Bundle.open(bundle)
+    opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
     opened.check()
     backend = choose_backend(opened, backend)
     try:

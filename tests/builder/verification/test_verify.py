@@ -1,6 +1,5 @@
 """Verification passes what is right, and fails each planted fault at the right layer."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -14,7 +13,6 @@ from clikart_builder.verification.schedule import schedule
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, KVCache, KVSpecOptions
 from clikart_trt.bundle import Bundle
-from clikart_trt.cache import CacheError
 from clikart_trt.specs import Limits
 from tests.support import cli, double
 from tests.support.models import TINY_KV, tiny_bundle, tiny_model
@@ -27,12 +25,10 @@ def failed(report):
     return {row.case for row in report.comparisons if not row.passed}
 
 
-def planted(tmp_path, layer, **change):
-    bundle = shutil.copytree(tiny_bundle("mistral", config=DEEP), tmp_path / "planted")
-    manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["layers"][layer] |= change
-    (bundle / "manifest.json").write_text(json.dumps(manifest))
-    return bundle
+def planted(layer, config=DEEP, **change):
+    bundle = Bundle.open(tiny_bundle("mistral", config=config))
+    ops = [replace(op, **change) if i == layer else op for i, op in enumerate(bundle.manifest.ops)]
+    return Bundle(bundle.path, replace(bundle.manifest, ops=tuple(ops)))
 
 
 def test_a_right_bundle_passes_every_case_and_its_fp8_error_is_reported():
@@ -61,14 +57,14 @@ def test_every_layout_and_narrow_range_can_be_verified(layout, options):
 
 
 @pytest.mark.parametrize("layer", [0, 2, 3])
-def test_a_wrong_scale_fails_at_its_layer(tmp_path, layer):
-    report = verify(planted(tmp_path, layer, scale=1.05 * 32**-0.5), quick=True)
+def test_a_wrong_scale_fails_at_its_layer(layer):
+    report = verify(planted(layer, scale=1.05 * 32**-0.5), quick=True)
     assert (failed(report), report.divergent_layer) == (CASES, layer)
 
 
 @pytest.mark.parametrize("window", [23, 25, None])
-def test_a_wrong_window_fails_past_the_window(tmp_path, window):
-    report = verify(planted(tmp_path, 1, window=window), quick=True)
+def test_a_wrong_window_fails_past_the_window(window):
+    report = verify(planted(1, window=window), quick=True)
     assert "past the window" in failed(report)
     assert "ragged prefill" not in failed(report)
     assert report.divergent_layer == 1
@@ -119,7 +115,10 @@ def test_a_failed_comparison_fails_the_build(tmp_path, monkeypatch):
 
 
 def test_the_command_prints_the_table_and_fails(tmp_path):
-    status, out, _ = cli.run("verify", planted(tmp_path, 2, scale=0.3))
+    wrong = planted(2, scale=0.3)
+    copy = shutil.copytree(wrong.path, tmp_path / "planted")
+    (copy / "manifest.json").write_text(wrong.manifest.to_json())
+    status, out, _ = cli.run("verify", copy)
     assert status == 1
     assert "FAILED" in out
     assert "Layer 2 is the first to diverge" in out
@@ -152,12 +151,5 @@ def test_a_schedule_stays_within_the_limits(sequences, length, spare_tokens, qui
     assert lengths[0] >= min(length, 24 + 32)
 
 
-def test_a_cache_with_no_snapshot_is_still_verified(monkeypatch):
-    def snapshot(cache, handle):
-        raise CacheError("Keys and values differ in shape.")
-
-    monkeypatch.setattr("clikart_trt.concat.ConcatCache.snapshot", snapshot)
-    bundle = tiny_bundle("mistral", layout="concat")
-    assert verify(bundle, quick=True).passed
-    wrong = verify(bundle, tiny_model(), quick=True)
-    assert (wrong.passed, wrong.divergent_layer) == (False, None)
+def test_padded_heads_blame_the_faulty_layer():
+    assert verify(planted(2, DEEP | {"head_dim": 20}, scale=0.3), quick=True).divergent_layer == 2

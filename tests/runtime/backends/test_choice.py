@@ -19,7 +19,7 @@ REBUILD = "Rebuild them: clikart-trt build 'my model.onnx' -o /bundle --batch 2"
 def bundle(*backends, version=double.VERSION):
     artifacts = {
         name: Artifact(
-            files=(),
+            program=None,
             dtype="float16",
             attention_dtype="float16",
             tensorrt_version=version,
@@ -28,7 +28,7 @@ def bundle(*backends, version=double.VERSION):
         for name in backends
     }
     unused = dict.fromkeys(["fingerprint", "layout", "kv", "limits", "profiles", "signature"])
-    options = {"source": "my model.onnx", "build_options": ("--batch", "2"), "layers": ()}
+    options = {"source": "my model.onnx", "build_options": ("--batch", "2"), "ops": ()}
     return Bundle(Path("/bundle"), Manifest(artifacts=artifacts, **unused, **options))
 
 
@@ -58,7 +58,7 @@ def test_choice(monkeypatch, built, asked, sm, installed, chosen):
         ([RTX, CPU], RTX, None, [RTX], "needs an NVIDIA GPU"),
         ([RTX], "auto", None, [RTX], "(?s)needs an NVIDIA GPU.*build with --backend onnxruntime"),
         ([TENSORRT], "auto", 90, [TENSORRT], f"built for sm_89.*sm_90.*{REBUILD}"),
-        ([TENSORRT], "auto", 70, [TENSORRT], "No TensorRT that we support"),
+        ([TENSORRT], "auto", 75, [TENSORRT], "compute capability 8.0 or later.*sm_75"),
         ([CPU], RTX, 89, [RTX], "built for onnxruntime, not for tensorrt-rtx"),
         ([CPU], "cuda", None, [], "no backend 'cuda'"),
     ],

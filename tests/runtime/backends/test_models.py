@@ -6,10 +6,11 @@ from clikart_builder import build
 from clikart_trt import KVSpecOptions, Runtime
 from clikart_trt.backends import host
 from tests.support import double
+from tests.support.double import memory
 from tests.support.models import tiny_model
 
 KV = KVSpecOptions(batch=3, past_len_opt=16, past_len_max=63)
-STEPS = [[[5, 9, 200, 31, 77], [8], list(range(40, 70))], [[3], [4], [5]], [[6], [7], [8]]]
+STEPS = [[[5, 9, 200, 31, 77], [8], list(range(40, 70))], [[3], [4], [5]], *[[[6], [7], [8]]] * 4]
 CASES = [
     (host.TENSORRT, "gemma2", "paged"),
     (host.TENSORRT, "bloom", "continuous"),
@@ -36,6 +37,16 @@ def assert_equals_the_cpu(folder, backend, family, layout, *, verify, cuda_graph
 @pytest.mark.parametrize(("backend", "family", "layout"), CASES)
 def test_on_the_double(tmp_path, on_double, backend, family, layout):
     assert_equals_the_cpu(tmp_path, backend, family, layout, verify=True, cuda_graphs=False)
+
+
+@pytest.mark.parametrize("backend", [host.TENSORRT, host.RTX])
+def test_concat_decodes_replay_a_graph(tmp_path, on_double, monkeypatch, backend):
+    memory.imitate_capture(monkeypatch)
+    replays = []
+    real = memory.ImitatedGraph.replay
+    monkeypatch.setattr(memory.ImitatedGraph, "replay", lambda graph: replays.append(real(graph)))
+    assert_equals_the_cpu(tmp_path, backend, "gemma2", "concat", verify=False, cuda_graphs=True)
+    assert len(replays) >= 2
 
 
 @pytest.mark.gpu

@@ -11,9 +11,12 @@ from importlib import import_module
 
 import pytest
 
-from clikart_builder import engines
-from clikart_plugins import plugin
-from clikart_trt.backends import engine, host, library
+from clikart_builder.targets import plans as engines
+from clikart_plugins.ops import AttentionParams
+from clikart_plugins.tensorrt import plugin
+from clikart_trt.backends import host
+from clikart_trt.backends.tensorrt import engines as engine
+from clikart_trt.backends.tensorrt import library
 from tests.support import double
 from tests.support.double import builder, plugin_api, runtime
 
@@ -56,7 +59,7 @@ RTX_ONLY = (
 def used_names():
     names = {f"ComputeCapability.SM{sm}" for sm in host.RTX_TARGETS}
     names |= {f"DataType.{name}" for name in engine.DTYPES}
-    names |= {f"PluginFieldType.{name.upper()}" for name in plugin.FIELD_TYPES.values()}
+    names |= {f"PluginFieldType.{name.upper()}" for name in AttentionParams.attributes.values()}
     for module, variables in VARIABLES.items():
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             if isinstance(node, ast.Attribute) and not node.attr.startswith("__"):

@@ -10,9 +10,9 @@ import torch
 
 from clikart_plugins.cuda import diskcache
 from clikart_plugins.ops.attention.reference import ReferenceAttention
-from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams
+from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams, loading
 from clikart_trt.backends import host
-from clikart_trt.backends.tensorrt.engines import Engine
+from clikart_trt.backends.tensorrt.engines import TrtEngine
 from clikart_trt.bundle import Bundle
 from tests.shim import ShimAttention
 from tests.support import double, toy
@@ -57,6 +57,10 @@ def assert_steps_are_right(runtime, dtype="float16"):
         runtime.cache.free(handle)
 
 
+def captured(runtime):
+    return {bucket: graph for bucket, graph in runtime.backend.graphs.graphs.items() if graph}
+
+
 def load(tmp_path, backend=host.TENSORRT, **options):
     return Runtime.load(toy.bundle(tmp_path, backend, **options))
 
@@ -75,15 +79,56 @@ class TestOnTheDouble:
         memory.imitate_capture(monkeypatch)
         runtime = load(tmp_path, backend, piecewise=piecewise)
         assert_steps_are_right(runtime)
-        replays = {bucket: graph.replays for bucket, graph in runtime.backend.graphs.items()}
-        assert replays == {1: 1, 4: 3, 6: 1}
+        replays = {(b.tokens, b.decode): g.replays for b, g in captured(runtime).items()}
+        assert replays == {(1, True): 1, (4, True): 3, (6, True): 1, (32, False): 2}
+
+    @pytest.mark.parametrize(("backend", "piecewise"), FORMS)
+    def test_after_a_warm_up_every_step_replays(self, tmp_path, monkeypatch, backend, piecewise):
+        memory.imitate_capture(monkeypatch)
+        runtime = load(tmp_path, backend, piecewise=piecewise)
+        runtime.warm_up()
+        stats = runtime.cache.stats()
+        assert (stats.sequences, stats.used_bytes, stats.cached_bytes) == (0, 0, 0)
+        monkeypatch.setattr(double_runtime.IExecutionContext, "execute_async_v3", None)
+        assert_steps_are_right(runtime)
+
+    def test_a_capture_binds_no_new_address(self, tmp_path, monkeypatch):
+        memory.imitate_capture(monkeypatch)
+        real, moved = double_runtime.IExecutionContext.set_tensor_address, []
+
+        def set_tensor_address(context, name, address):
+            moved.extend([name] * memory.capturing())
+            return real(context, name, address)
+
+        monkeypatch.setattr(
+            double_runtime.IExecutionContext, "set_tensor_address", set_tensor_address
+        )
+        runtime = load(tmp_path, host.RTX)
+        assert_steps_are_right(runtime)
+        assert (len(captured(runtime)), moved) == (4, [])
+
+    def test_the_cache_is_sized_after_the_largest_step_has_run(self, tmp_path, monkeypatch):
+        events, real = [], loading.PackedEngines._run
+
+        def run(engines, step):
+            events.append(step.bucket.tokens)
+            real(engines, step)
+
+        monkeypatch.setattr(loading.PackedEngines, "_run", run)
+        monkeypatch.setattr(
+            "clikart_trt.cache.device.memory._free_memory",
+            lambda device: events.append("measured") or 100_000,
+        )
+        runtime = load(tmp_path)
+        assert events == [100, 6, "measured"]
+        assert 40_000 < runtime.cache.capacity_bytes <= 50_000
 
     def test_graphs_can_be_turned_off(self, tmp_path, monkeypatch):
         memory.imitate_capture(monkeypatch)
         bundle = toy.bundle(tmp_path, host.TENSORRT)
         runtime = Runtime.load(bundle, cuda_graphs=False)
         assert_steps_are_right(runtime)
-        assert not runtime.backend.graphs
+        assert not captured(runtime)
 
     def test_rtx_runs_uncaptured_what_it_cannot_capture(self, tmp_path, monkeypatch):
         memory.imitate_capture(monkeypatch)
@@ -91,32 +136,38 @@ class TestOnTheDouble:
         monkeypatch.setattr(context, "is_stream_capturable", lambda self, stream: False)
         runtime = load(tmp_path, host.RTX)
         assert_steps_are_right(runtime)
-        assert not runtime.backend.graphs
+        assert not captured(runtime)
 
     def test_bfloat16(self, tmp_path):
         assert_steps_are_right(load(tmp_path, dtype="bfloat16"), "bfloat16")
 
     @pytest.mark.parametrize(("backend", "piecewise"), FORMS)
-    def test_logits_for_more_tokens_than_sequences(self, tmp_path, backend, piecewise):
+    def test_logits_for_more_tokens_than_the_head_takes(
+        self, tmp_path, monkeypatch, backend, piecewise
+    ):
+        memory.imitate_capture(monkeypatch)
+        monkeypatch.setattr("clikart_trt.specs.HEAD_ROWS", 20)
         runtime = load(tmp_path, backend, piecewise=piecewise)
-        handles = [runtime.cache.add_sequence() for _ in range(2)]
-        chunks = [TOKENS[0], TOKENS[1][:30]]
-        wanted = torch.cat([toy.expected_logits(chunk) for chunk in chunks])
-        logits = runtime.step(handles, chunks, logits="all")
-        torch.testing.assert_close(logits, wanted, atol=TOLERANCE["float16"], rtol=0)
+        assert runtime.bundle.manifest.profiles[0].dims["rows"][2] == 20
+        for first in (0, 2):  # captured, and then replayed
+            handles = [runtime.cache.add_sequence() for _ in range(2)]
+            chunks = [TOKENS[first], TOKENS[first + 1][:30]]
+            wanted = torch.cat([toy.expected_logits(chunk) for chunk in chunks])
+            logits = runtime.step(handles, chunks, logits="all")
+            torch.testing.assert_close(logits, wanted, atol=TOLERANCE["float16"], rtol=0)
 
     def test_each_step_takes_the_narrowest_profile(self, tmp_path, monkeypatch):
-        made, real = [], Engine.context
+        made, real = [], TrtEngine.context
 
-        def context(engine, profile, *, specialize=False):
-            made.append((profile, specialize))
-            return real(engine, profile, specialize=specialize)
+        def context(engine, profile, **options):
+            made.append(profile)
+            return real(engine, profile, **options)
 
-        monkeypatch.setattr(Engine, "context", context)
+        monkeypatch.setattr(TrtEngine, "context", context)
         runtime = load(tmp_path, kv=(toy.KV, KVSpecOptions(2, 8)))
         assert_steps_are_right(runtime)
         # The wide prefill and decode profiles are 0 and 1. Only bucket 1 fits the narrow ones.
-        assert made == [(0, False), (1, True), (1, True), (3, True)]
+        assert made == [0, 1, 0, 1, 3]
 
     def test_a_prefill_only_engine_runs_single_tokens(self, tmp_path):
         runtime = load(tmp_path, kv=(KVSpecOptions(2),))
@@ -154,14 +205,14 @@ class TestOnTheDouble:
     def test_a_plugin_that_never_ran_is_an_error(self, tmp_path, monkeypatch):
         runtime = load(tmp_path)
         monkeypatch.setattr(double_runtime.IExecutionContext, "_run", lambda *arguments: True)
-        with pytest.raises(ClikartError, match="ran 0 attention layers, but the bundle has 2"):
+        with pytest.raises(ClikartError, match="ran 0 plugins, but the bundle has 2"):
             runtime.step([runtime.cache.add_sequence()], [[1, 2]])
 
     def test_an_engine_for_other_attention_is_refused(self, tmp_path):
         bundle = toy.bundle(tmp_path, host.TENSORRT)
         layers = (toy.LAYERS[0], replace(toy.LAYERS[1], scale=0.3))
-        edited = Bundle(bundle.path, replace(bundle.manifest, layers=layers))
-        with pytest.raises(ClikartError, match="Layer 1 of the engine is not the attention"):
+        edited = Bundle(bundle.path, replace(bundle.manifest, ops=layers))
+        with pytest.raises(ClikartError, match="Layer 1 of the engine is not the KVCacheAttention"):
             Runtime.load(edited)
 
     def test_only_pieces_take_another_attention(self, tmp_path):
@@ -173,7 +224,7 @@ class TestOnTheDouble:
     def test_leaked_plugins_do_not_keep_the_cache(self, tmp_path):
         runtime = load(tmp_path)
         runtime.step([runtime.cache.add_sequence()], [[1, 2]])
-        leaked = runtime.backend._run.__self__._plans.engines[0]._plan._plugins
+        leaked = runtime.backend._run.__self__._engines["tensorrt/model.plan"]._plan._plugins
         pool = weakref.ref(runtime.cache.pools[0].keys)
         del runtime
         gc.collect()
@@ -184,13 +235,13 @@ class TestOnTheDouble:
         gc.collect()
         monkeypatch.setenv("CLIKART_CACHE_DIR", str(tmp_path / "cache"))
         name = f"rtx-kernels-{double.VERSION}-{double.GPU}-toy"
-        for length in (3, 5):
+        for length in (3, 20):
             runtime = load(tmp_path, host.RTX)
             runtime.step([runtime.cache.add_sequence()], [TOKENS[0][:length]])
             del runtime
             gc.collect()
-        assert b"(3,)" in diskcache.read(name)
-        assert b"(5,)" in diskcache.read(name)
+        assert b"(16,)" in diskcache.read(name)
+        assert b"(32,)" in diskcache.read(name)
 
 
 def assert_generates(runtime):
@@ -210,7 +261,7 @@ def test_the_double_needs_no_tensorrt_package(tmp_path, monkeypatch):
 def assert_runs_with_graphs(bundle, dtype):
     runtime = Runtime.load(bundle)
     assert_steps_are_right(runtime, dtype)
-    assert runtime.backend.graphs.keys() == {1, 4, 6}
+    assert {bucket.tokens for bucket in captured(runtime)} == {1, 4, 6, 32}
     if dtype == "float16":
         assert_generates(runtime)
     assert_steps_are_right(Runtime.load(bundle, cuda_graphs=False), dtype)

@@ -54,7 +54,7 @@ def test_a_budget_in_bytes_bounds_the_one_allocation():
 
 
 def test_a_share_of_free_memory_leaves_the_reserve_out(monkeypatch):
-    monkeypatch.setattr("clikart_trt.cache.host.arena._free_memory", lambda device: 30_000)
+    monkeypatch.setattr("clikart_trt.cache.device.memory._free_memory", lambda device: 30_000)
     assert make_cache([FULL], memory_fraction=0.9, reserve_bytes=10_000).capacity_bytes == 18_000
     assert make_cache([FULL]).capacity_bytes == 15_000
 

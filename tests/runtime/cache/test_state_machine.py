@@ -22,7 +22,9 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from clikart_trt.cache import CacheError, CacheFullError, KVCache, LayerSpec, arena, step_buffer
+from clikart_trt.cache import CacheError, CacheFullError, KVCache, LayerSpec
+from clikart_trt.cache.device import step_buffer
+from clikart_trt.cache.host import arena
 from tests.support.cache_model import ToyModel
 
 MAX_SEQUENCES, MAX_LENGTH = 5, 30

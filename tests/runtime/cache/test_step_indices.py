@@ -7,7 +7,8 @@ import torch
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_trt import KVCache, LayerSpec
-from clikart_trt.cache import CacheError, step_buffer
+from clikart_trt.cache import CacheError
+from clikart_trt.cache.device import step_buffer
 from tests.support.cache_model import FULL, SLOTS, WINDOW, make_cache
 
 

@@ -5,16 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from clikart_trt.concat import ConcatBackend, ConcatCache
 
 from clikart_trt import Runtime
+from clikart_trt.backends.concat import ConcatBackend
 from clikart_trt.bundle.manifest import Manifest
 from clikart_trt.bundle.signature import Input, Signature
 from clikart_trt.cache import CacheError
+from clikart_trt.cache.concat.cache import ConcatCache
 from clikart_trt.specs import Limits, Profile
 
 VOCAB, WINDOW, LONGEST = 12, 7, 40
 LIMITS = Limits(max_sequences=4, max_seq_len=LONGEST, max_tokens=4 * LONGEST)
+WIDE = Profile("prefill", {"batch": (1, 4, 4), "past": (0, 0, 47), "new": (1, 1, LONGEST)}, {})
 EMBEDDING, PLACES = torch.randn(2, LONGEST, VOCAB, generator=torch.Generator().manual_seed(0))
 
 
@@ -52,8 +54,10 @@ def expected_logits(tokens):
 class ToyGraph:
     def __init__(self, signature):
         self.signature, self.runs, self.broken = signature, [], False
+        self.shapes = set()
 
-    def run(self, tensors):
+    def run(self, tensors, dims, repeats):
+        self.shapes.add((*dims.values(), repeats))
         sizes = {}
         for tensor in self.signature.inputs:
             for dim, size in zip(tensor.dims, tensors[tensor.name].shape, strict=True):
@@ -76,7 +80,7 @@ class ToyGraph:
         tensors["logits"].copy_(attend(x, k, v, past, seen))
 
 
-def toy_runtime(signature, profiles=(), **fields):
+def toy_runtime(signature, profiles=(WIDE,), bucketed=False, **fields):
     manifest = Manifest(
         source="toy",
         fingerprint="",
@@ -85,14 +89,15 @@ def toy_runtime(signature, profiles=(), **fields):
         limits=LIMITS,
         profiles=profiles,
         signature=signature,
-        layers=(),
+        ops=(),
         artifacts={},
         **fields,
     )
-    cache, graph = ConcatCache(manifest, torch.float32, torch.device("cpu")), ToyGraph(signature)
-    for stack in cache.buffers._stacks:
+    cache = ConcatCache(manifest, torch.float32, torch.device("cpu"), bucketed=bucketed)
+    graph = ToyGraph(signature)
+    for stack in cache._buffers._stacks:
         stack.memory.fill_(torch.nan)
-    backend = ConcatBackend(graph, cache)
+    backend = ConcatBackend(graph.run, cache, signature, set())
     return Runtime(cache, backend, limits=LIMITS, vocab=VOCAB, backend_name="toy"), graph
 
 
@@ -111,8 +116,9 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_sequence_gets_the_logits_that_it_would_get_alone(form):
-    runtime, graph = toy_runtime(FORMS[form])
+@pytest.mark.parametrize("bucketed", [False, True])
+def test_every_sequence_gets_the_logits_that_it_would_get_alone(form, bucketed):
+    runtime, graph = toy_runtime(FORMS[form], bucketed=bucketed)
     cache, rng, tokens = runtime.cache, random.Random(0), {}
     for _ in range(150):
         while len(tokens) < 3 or (cache.free_sequences and rng.random() < 0.2):
@@ -166,6 +172,15 @@ def test_ragged_decodes_share_a_run_where_padding_and_the_profiles_allow(form, f
     assert sorted(graph.runs) == runs
 
 
+def test_bucketed_decodes_keep_one_shape_while_the_past_grows():
+    runtime, graph = toy_runtime(PADDED, bucketed=True)
+    handles = started(runtime, [9, 4, 9])
+    graph.shapes.clear()
+    for _ in range(20):
+        runtime.step(handles, [[2]] * 3)
+    assert graph.shapes == {(4, 1, LONGEST - 1, True)}
+
+
 def test_decodes_are_not_padded_out_to_a_prompt():
     runtime, graph = toy_runtime(PADDED)
     handles = started(runtime, [9, 4, 9])
@@ -177,8 +192,8 @@ def test_a_repeated_batch_only_swaps_the_buffers(monkeypatch):
     runtime, _ = toy_runtime(PADDED)
     handles = started(runtime, [9, 4, 7])
     runtime.step(handles, [[2]] * 3)
-    monkeypatch.setattr(runtime.cache.buffers, "_rebuild", None)
-    (batch,), sides = runtime.cache.buffers.batches, []
+    monkeypatch.setattr(runtime.cache._buffers, "_rebuild", None)
+    (batch,), sides = runtime.cache._buffers.batches, []
     for order in (handles, handles[::-1], handles):
         runtime.step(order, [[2]] * 3)
         sides.append(batch.side)
