@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import numpy as np
@@ -171,6 +172,7 @@ def python_lines_per_decode(batch, layers):
         lines += event == "line"
         return count
 
+    gc.collect()  # or the finalizers of earlier tests would count
     outer = sys.gettrace()
     sys.settrace(count)
     try:
