@@ -65,7 +65,8 @@ def step_microseconds(batch: int, steps: int, clock: str, *, stream: bool) -> fl
     with Engine(runtime_with_no_model(batch), overlap=True) as engine:
         for _ in range(batch):
             engine.submit(rng.integers(VOCAB, size=rng.integers(200, 1000)), params, stream=stream)
-        while engine.scheduler.waiting:
+        engine.step()
+        while engine.status().waiting_sequences:
             engine.step()
         engine.step()
         groups = []
@@ -74,7 +75,7 @@ def step_microseconds(batch: int, steps: int, clock: str, *, stream: bool) -> fl
             for _ in range(GROUP):
                 engine.step()
             groups.append((now() - start) / GROUP)
-        if len(engine.scheduler.running) != batch:
+        if engine.status().running_sequences != batch:
             raise RuntimeError("Some requests ended or failed, so the batch was not full.")
     return float(np.median(groups)) * 1e6
 

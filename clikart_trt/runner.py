@@ -24,12 +24,12 @@ class Step:
     def __init__(self, runner: Runner, handles: Ints, counts: Ints) -> None:
         self._runner = runner
         self._indices = runner.cache.prepare_step(handles, counts)
+        self.positions = runner.cache.positions
+        """`[T]` int32."""
         self.token_ids: Ints | None = None
         """Set it before the block ends, or no later prompt can reuse these keys."""
 
     def __enter__(self) -> Step:
-        self.positions = self._runner.cache.positions
-        """`[T]` int32."""
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
@@ -55,7 +55,8 @@ class Runner:
         self.limits = limits
         self.vocab = vocab
         self.device = torch.device(cache.device)
-        self._lock = threading.RLock()
+        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
+        self._inside: set[int] = set()
         # TensorRT synchronizes with the default stream, and a CUDA graph cannot be captured on it.
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._stream is not None:
@@ -85,10 +86,22 @@ class Runner:
                 self.cache.free(handle)
         self.synchronize()
 
+    @property
+    def is_held(self) -> bool:
+        """Whether this thread is inside `exclusive`, or on its way in."""
+        return threading.get_ident() in self._inside
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keeps other threads out, and runs the block on our stream, in order with the caller's."""
-        with self._lock:
+        if self.is_held:
+            yield
+            return
+        thread, locked = threading.get_ident(), False
+        try:
+            self._inside.add(thread)
+            with self._next_in_line:  # or a thread that steps in a loop would always win the lock
+                locked = self._lock.acquire()
             if self._stream is None:
                 yield
                 return
@@ -99,6 +112,10 @@ class Runner:
                     yield
             finally:
                 caller.wait_stream(self._stream)
+        finally:
+            if locked:
+                self._lock.release()
+            self._inside.discard(thread)
 
     def synchronize(self) -> None:
         """Waits for all queued work. Raises if the GPU is lost, as such errors never clear."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -17,9 +16,11 @@ from clikart_trt.backends.choice import choose_backend
 from clikart_trt.bundle import Bundle
 from clikart_trt.cache import Cache
 from clikart_trt.generation import Completion, Delta, Engine, SamplingParams
+from clikart_trt.generation.engine import LanguageModel
 from clikart_trt.generation.prompts import Prompt, as_prompts, checked_token_ids
+from clikart_trt.generation.shared_loop import SharedLoop
 from clikart_trt.loading import open_bundle
-from clikart_trt.runner import Runner
+from clikart_trt.signals import DeferredSignals
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Runtime(Runner):
+class Runtime(LanguageModel):
     """Runs one model. `Runtime.load` makes it from a bundle; any `Backend` can stand behind it."""
 
     def __init__(
@@ -49,6 +50,7 @@ class Runtime(Runner):
         self.backend_name = backend_name
         self.eos_token_ids = tuple(eos_token_ids)
         self.bundle = bundle
+        self.loop = SharedLoop(self)
         if tokenizer is not None:
             self.tokenizer = tokenizer
 
@@ -85,11 +87,6 @@ class Runtime(Runner):
             bundle=bundle,
         )
 
-    @cached_property
-    def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """Loaded on first use, since importing transformers takes seconds."""
-        return self.bundle.tokenizer() if self.bundle else None
-
     def step(
         self,
         handles: Sequence[int],
@@ -106,9 +103,10 @@ class Runtime(Runner):
         ids, counts = self._pack(handles, tokens)
         rows = np.arange(len(ids)) if logits == "all" else np.cumsum(counts) - 1
         result = torch.empty((len(rows), self.vocab), dtype=torch.float32, device=self.device)
-        with self.exclusive(), self.prepare(handles, counts) as step:
+        with DeferredSignals() as signals, self.exclusive(), self.prepare(handles, counts) as step:
             result.copy_(step.run(torch.from_numpy(ids), rows.astype(np.int32)))
             step.token_ids = ids
+            signals.deliver()  # here Ctrl-C rolls the step back
         return result
 
     def generate(
@@ -119,7 +117,7 @@ class Runtime(Runner):
         speculate: int = 0,
         encoders: Sequence[Mapping[str, Any] | None] | None = None,
     ) -> list[Completion]:
-        """Completes the prompts in one continuous batch. Returns each one's `n` completions.
+        """Completes the prompts in the runtime's batch. Returns each one's `n` completions.
 
         A prompt is text, token ids or a list of chat messages. `params` is one for all or one each.
         `speculate` is how many tokens to draft from each sequence's own text per step.
@@ -131,12 +129,13 @@ class Runtime(Runner):
         for name, given in (("SamplingParams", each), ("encoders", encoders)):
             if len(given) != len(listed):
                 raise ClikartError(f"Got {len(listed)} prompts, but {len(given)} {name}.")
-        # Threads take whole turns: two engines would each find the cache held by the other.
-        with self._lock, Engine(self, speculate=speculate) as engine:
+        with Engine(self, speculate=speculate) as engine:
             requests = [
-                engine.submit(prompt, settings, encoder=encoder)
+                engine.request(prompt, settings, encoder=encoder)
                 for prompt, settings, encoder in zip(listed, each, encoders, strict=True)
             ]
+            for request in requests:
+                engine.add(request)
             for _ in engine.run():
                 pass
         return [completion for request in requests for completion in request.completions]

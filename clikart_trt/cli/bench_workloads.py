@@ -120,7 +120,7 @@ def measure(runtime: Runtime, jobs: Sequence[Job], concurrency: int, salt: str) 
         first_token_ms_p99=milliseconds(first, 99),
         token_ms_p50=milliseconds(gaps, 50) if gaps else None,
         token_ms_p99=milliseconds(gaps, 99) if gaps else None,
-        peak_cache_bytes=engine.scheduler.peak_bytes,
+        peak_cache_bytes=engine.peak_bytes,
     )
 
 

@@ -1,7 +1,8 @@
 """From prompts to completions: scheduling, sampling and text."""
 
 from clikart_trt.generation.asynchronous import AsyncEngine, OverloadedError
-from clikart_trt.generation.engine import Engine, StepError
+from clikart_trt.generation.engine import Engine
+from clikart_trt.generation.loop import StepError
 from clikart_trt.generation.params import RequestError, SamplingParams
 from clikart_trt.generation.request import Completion, Delta, Request, TokenLogprob
 

@@ -10,13 +10,14 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from clikart_plugins.errors import ClikartError
-from clikart_trt.generation.engine import Engine
+from clikart_trt.generation.engine import Engine, LanguageModel
 
 if TYPE_CHECKING:
     from clikart_trt.generation.params import SamplingParams
     from clikart_trt.generation.prompts import Prompt
     from clikart_trt.generation.request import Completion, Delta, Request
-    from clikart_trt.runtime import Runtime
+
+_Order = tuple[Callable[["Request"], None], "Request"] | None
 
 
 class OverloadedError(ClikartError):
@@ -29,13 +30,16 @@ class AsyncEngine:
     `max_queue` bounds the sequences that wait beyond a full batch. `options` go to `Engine`.
     """
 
-    def __init__(self, runtime: Runtime, *, max_queue: int | None = None, **options: Any) -> None:
-        self.engine = Engine(runtime, **options)
+    def __init__(
+        self, runtime: LanguageModel, *, max_queue: int | None = None, **options: Any
+    ) -> None:
+        self._engine = engine = Engine(runtime, **options)
+        self.request, self.max_length = engine.request, engine.max_length
+        self.decoder, self.counters, self.status = engine.decoder, engine.counters, engine.status
         self.pending = 0
         """Sequences accepted and not yet ended."""
-        batch = len(self.engine.scheduler.handle)
-        self.max_pending = None if max_queue is None else batch + max_queue
-        self._orders: SimpleQueue[tuple[Callable[[Request], None], Request] | None] = SimpleQueue()
+        self.max_pending = None if max_queue is None else engine.max_batch + max_queue
+        self._orders: SimpleQueue[_Order] = SimpleQueue()
         self._inboxes: dict[Request, asyncio.Queue[Delta | None]] = {}
         self._thread: threading.Thread | None = None
 
@@ -48,14 +52,14 @@ class AsyncEngine:
     async def __aexit__(self, *exception: object) -> None:
         thread, self._thread = self._thread, None
         if thread:
-            self._orders.put(None)
+            self._send(None)
             await asyncio.to_thread(thread.join)
 
     @property
     def fault(self) -> str | None:
         """Why no request can be served, or None while healthy."""
-        if self.engine.lost:
-            return str(self.engine.lost)
+        if lost := self.status().lost:
+            return lost
         if self._thread is None or not self._thread.is_alive():
             return "The engine is not running."
         return None
@@ -64,7 +68,7 @@ class AsyncEngine:
         self, prompt: Prompt, params: SamplingParams | None = None, *, salt: str | None = None
     ) -> list[Completion]:
         """The prompt's `n` completions."""
-        request = await asyncio.to_thread(self.engine.request, prompt, params, salt=salt)
+        request = await asyncio.to_thread(self.request, prompt, params, salt=salt)
         with self.submit([request]) as deltas:
             async for _ in deltas:
                 pass
@@ -73,9 +77,7 @@ class AsyncEngine:
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, salt: str | None = None
     ) -> AsyncIterator[Delta]:
-        request = await asyncio.to_thread(
-            self.engine.request, prompt, params, stream=True, salt=salt
-        )
+        request = await asyncio.to_thread(self.request, prompt, params, stream=True, salt=salt)
         with self.submit([request]) as deltas:
             async for delta in deltas:
                 yield delta
@@ -104,18 +106,22 @@ class AsyncEngine:
         with self.reserve(sequences):
             for request in requests:
                 self._inboxes[request] = inbox
-                self._orders.put((self.engine.add, request))
+                self._send((self._engine.add, request))
             try:
                 yield _read(inbox, sequences)
             finally:
                 for request in requests:
                     del self._inboxes[request]
                     if not request.done:
-                        self._orders.put((self.engine.cancel, request))
+                        self._send((self._engine.cancel, request))
+
+    def _send(self, order: _Order) -> None:
+        self._orders.put(order)
+        self._engine.wake()
 
     def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
-            with self.engine as engine:
+            with self._engine as engine:
                 while True:
                     while not engine.busy or not self._orders.empty():
                         order = self._orders.get()

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
+from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.text import TextStream
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from clikart_plugins.errors import ClikartError
     from clikart_trt.generation.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+NOT_A_NUMBER = -1
+"""The token of a row whose logits are not finite."""
 
 
 class TokenLogprob(NamedTuple):
@@ -61,6 +63,8 @@ class Request:
     """The length, prompt included, at which a sample ends."""
     stop_tokens: frozenset[int]
     stream: bool
+    speculate: int
+    """The most tokens to draft in a step."""
     cache_options: dict[str, Any]
     """For `add_sequence`."""
     completions: list[Completion]
@@ -79,7 +83,7 @@ class Sample:
         self.completion = request.completions[index]
         self.tokens = request.prompt
         """What to feed on admission: the prompt, and after a preemption also the output."""
-        self.slot: int | None = None
+        self.entry: int | None = None
         self.started = False
         self.leader: Sample | None = None
         """The sample that computes the prompt, for this one to fork."""
@@ -103,6 +107,10 @@ class Sample:
         request, completion, text = self.request, self.completion, self._text
         reason: FinishReason | None = None
         for count, token in enumerate(tokens, 1):
+            if token == NOT_A_NUMBER:
+                raise ClikartError(
+                    "The model's logits are not finite. Check it with `clikart-trt verify`."
+                )
             is_stop = token in request.stop_tokens
             if text and not is_stop:
                 text.push(token)

@@ -7,10 +7,8 @@ import math
 import numpy as np
 import torch
 
-from clikart_trt.generation.request import Request, TokenLogprob
+from clikart_trt.generation.request import NOT_A_NUMBER, Request, TokenLogprob
 
-NOT_A_NUMBER = -1
-"""The token of a row whose logits are not finite."""
 GREEDY_BELOW = 1e-5
 DIGITS = 3
 
@@ -46,46 +44,46 @@ class Sampled:
 
 
 class Sampler:
-    """Holds each slot's settings, and its tokens on the device.
+    """Holds each entry's settings, and its tokens on the device.
 
     A step reads its input from those, so it can start before the host has seen the last one's end.
     """
 
-    def __init__(self, slots: int, longest: int, device: torch.device) -> None:
+    def __init__(self, entries: int, longest: int, device: torch.device) -> None:
         self._device = device
-        self._tokens = torch.zeros((slots, longest), dtype=torch.int32, device=device)
+        self._tokens = torch.zeros((entries, longest), dtype=torch.int32, device=device)
         self._all_tokens = self._tokens.view(-1)
-        self._settings = np.zeros(slots, SETTINGS)
-        self._plain = np.ones(slots, bool)
+        self._settings = np.zeros(entries, SETTINGS)
+        self._plain = np.ones(entries, bool)
 
-    def configure(self, slot: int, request: Request, sample: int) -> None:
+    def configure(self, entry: int, request: Request, sample: int) -> None:
         params = request.params
         penalties = (params.presence_penalty, params.frequency_penalty, params.repetition_penalty)
-        self._settings[slot] = (
+        self._settings[entry] = (
             *(params.temperature, params.top_p, params.min_p, *penalties, params.top_k),
             -1 if params.logprobs is None else params.logprobs,
             len(request.prompt),
             _mix(_mix(np.array([request.seed], np.uint64)) + np.uint64(sample))[0],
         )
-        self._plain[slot] = (
+        self._plain[entry] = (
             params.temperature < GREEDY_BELOW and penalties == (0, 0, 1) and params.logprobs is None
         )
 
-    def write(self, slot: int, start: int, tokens: np.ndarray) -> None:
-        self._tokens[slot, start : start + len(tokens)] = self._upload(tokens)
+    def write(self, entry: int, start: int, tokens: np.ndarray) -> None:
+        self._tokens[entry, start : start + len(tokens)] = self._upload(tokens)
 
-    def read(self, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+    def read(self, entries: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """`[T]` int32 input ids."""
-        return self._all_tokens.index_select(0, self._flat(slots, positions))
+        return self._all_tokens.index_select(0, self._flat(entries, positions))
 
-    def sample(self, logits: torch.Tensor, slots: np.ndarray, positions: np.ndarray) -> Sampled:
+    def sample(self, logits: torch.Tensor, entries: np.ndarray, positions: np.ndarray) -> Sampled:
         """Picks the token at each of these positions from `[N, vocab]` logits, and keeps it."""
         logprobs: tuple[torch.Tensor, ...] = ()
-        if self._plain[slots].all():
+        if self._plain[entries].all():
             peak, tokens = _best(logits)
         else:
-            settings = self._settings[slots]
-            scores = self._penalize(logits, settings, slots, positions)
+            settings = self._settings[entries]
+            scores = self._penalize(logits, settings, entries, positions)
             peak, tokens = _best(scores)
             if len(rows := np.flatnonzero(settings["temperature"] >= GREEDY_BELOW)):
                 at = self._upload(rows)
@@ -97,11 +95,11 @@ class Sampler:
                 everything = logits.log_softmax(-1)
                 top = everything.topk(min(most, logits.shape[1]))
                 logprobs = (everything.gather(1, tokens[:, None])[:, 0], *top)
-        self._all_tokens.index_copy_(0, self._flat(slots, positions), tokens.int())
+        self._all_tokens.index_copy_(0, self._flat(entries, positions), tokens.int())
         return Sampled(tokens, peak, *logprobs)
 
     def _penalize(
-        self, logits: torch.Tensor, settings: np.ndarray, slots: np.ndarray, positions: np.ndarray
+        self, logits: torch.Tensor, settings: np.ndarray, entries: np.ndarray, positions: np.ndarray
     ) -> torch.Tensor:
         rows = np.flatnonzero(
             (settings["presence"] != 0)
@@ -115,7 +113,7 @@ class Sampler:
             self._upload(settings[name])[:, None]
             for name in ("presence", "frequency", "repetition", "prompt_length")
         )
-        history = self._tokens[self._upload(slots[rows]), : positions.max()].long()
+        history = self._tokens[self._upload(entries[rows]), : positions.max()].long()
         columns = torch.arange(history.shape[1], device=self._device)
         earlier = columns < self._upload(positions)[:, None]
         # Only tokens of the history change. Columns past a row's end repeat its first token.
@@ -169,8 +167,8 @@ class Sampler:
             rest, tokens = parts[rows, winners], tokens * base + winners
         return tokens.clamp_(max=vocab - 1)  # only a row of NaN can pick the padding
 
-    def _flat(self, slots: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        return self._upload(slots * self._tokens.shape[1] + positions)
+    def _flat(self, entries: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        return self._upload(entries * self._tokens.shape[1] + positions)
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         tensor = torch.from_numpy(array.copy())

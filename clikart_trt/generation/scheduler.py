@@ -7,216 +7,348 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from clikart_plugins.errors import ClikartError
 from clikart_trt.cache import CacheFullError
-from clikart_trt.generation.speculation import propose
+from clikart_trt.generation.request import NOT_A_NUMBER, Request, Sample
+from clikart_trt.generation.speculation import accepted, propose
 
 if TYPE_CHECKING:
-    from clikart_plugins.indices import StepIndices
     from clikart_trt.cache import Cache
-    from clikart_trt.generation.request import Sample
+    from clikart_trt.generation.caller import Counters
+    from clikart_trt.runner import Runner, Step
+    from clikart_trt.specs import Limits
 
 NO_HANDLE = -1
 WORTH_A_STEP = 64
 """A prompt waits a step to reuse this many tokens: computing them takes about as long."""
 
 
+class Expected(NamedTuple):
+    """Where each token that a step samples belongs. The arrays are `[N]`."""
+
+    entries: np.ndarray
+    handles: np.ndarray
+    """An entry whose handle has changed since has another owner, and its token is dropped."""
+    positions: np.ndarray
+    has_drafts: bool
+
+
 class Schedule(NamedTuple):
-    slots: np.ndarray
+    """A prepared step of B sequences and T tokens, N of which predict another."""
+
+    step: Step
+    entries: np.ndarray
     counts: np.ndarray
-    indices: StepIndices
-    written: list[tuple[int, int, int]]
-    """Slot, start and end of each run of tokens that the host has put in `Scheduler.tokens`."""
+    token_entries: np.ndarray
+    """`[T]`."""
+    logit_rows: np.ndarray
+    """`[N]` int32."""
+    expected: Expected
+    admitted: list[tuple[int, Sample]]
+    written: list[tuple[int, int, np.ndarray]]
+    """Entry, start and ids of each run of tokens that the device does not have yet."""
+
+
+class Arrival(NamedTuple):
+    sample: Sample
+    tokens: list[int]
+    """Those that the sample has not taken yet."""
+    rows: list[int]
+    """Its rows of this step's logits."""
 
 
 class Scheduler:
     """First come, first served. When memory runs out the youngest gives way, to resume first.
 
-    The oldest sequence is never preempted, so none starves. A running sample owns a slot, which is
-    a row of each array here: a decode step has no Python loop over sequences.
+    The oldest sequence is never preempted, so none starves. A running sample owns one entry of
+    each array here, so a decode step has no Python loop over sequences.
     """
 
-    def __init__(self, cache: Cache, *, max_tokens: int, longest: int, speculate: int) -> None:
+    def __init__(self, cache: Cache, limits: Limits, *, longest: int, vocab: int) -> None:
         self._cache = cache
-        self._max_tokens = max_tokens
-        self._speculate = speculate
-        size = min(cache.max_sequences, max_tokens)  # so that every sequence can decode every step
+        self._max_rows = limits.max_rows
+        self._max_tokens = limits.max_tokens
+        """The budget of the step being scheduled."""
+        # So that every sequence can decode in every step.
+        self.size = size = min(cache.max_sequences, limits.max_tokens)
         self._free = list(reversed(range(size)))
         self._leaders: list[Sample] = []
         """Running samples whose followers join the queue once the prompt is computed."""
         self._refused: tuple[Sample, int] | None = None
+        self._refusals: list[tuple[Request, Exception]] = []
 
-        self.waiting: deque[Sample] = deque()
-        self.running = np.empty(0, np.int64)
-        """Slots, oldest first."""
-        self.samples: dict[int, Sample] = {}
-        self.tokens = np.zeros((size, longest), np.int32)
-        self.handle = np.full(size, NO_HANDLE)
-        self.fed = np.zeros(size, np.int64)
+        self._waiting: deque[Sample] = deque()
+        self._running = np.empty(0, np.int64)
+        """Entries, oldest first."""
+        self._samples: dict[int, Sample] = {}
+        self._tokens = np.zeros((size, longest), np.int32)
+        self._handle = np.full(size, NO_HANDLE)
+        self._fed = np.zeros(size, np.int64)
         """Tokens whose keys are in the cache."""
-        self.known = np.zeros(size, np.int64)
+        self._known = np.zeros(size, np.int64)
         """Tokens given or sampled. The last may still be on its way from the device."""
-        self.arrived = np.zeros(size, np.int64)
+        self._arrived = np.zeros(size, np.int64)
         """Tokens on the host."""
-        self.limit = np.zeros(size, np.int64)
-        self.preemptions = 0
-        self.peak_bytes = 0
+        self._limit = np.zeros(size, np.int64)
+        self._watched = np.zeros(size, bool)
+        self._noticed = np.zeros(vocab + 1, np.int64)
+        """For each token, how many running samples it would end."""
+        self._noticed[NOT_A_NUMBER] = 1
+        self._drafting = 0
+        """Running samples that speculate."""
+        self._last_fed = (self._running, self._running)
 
-    def schedule(self) -> Schedule | None:
-        """Admits or preempts, and prepares the step in the cache. None when nothing can run."""
-        slots, counts = self._continue()
-        written: list[tuple[int, int, int]] = []
-        while self.waiting and (budget := self._max_tokens - int(counts.sum())):
-            slot = self._admit(slots, counts)
-            if slot is None:
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, samples: list[Sample]) -> None:
+        """Queues one request's samples. The first computes the prompt for all."""
+        leader, *followers = samples
+        leader.followers = followers
+        for follower in followers:
+            follower.leader = leader
+        self._waiting.append(leader)
+
+    def put_first(self, samples: list[Sample]) -> None:
+        self._waiting.extendleft(reversed(samples))
+
+    def schedule(self, runner: Runner, max_tokens: int, counters: Counters) -> Schedule | None:
+        """Admits or preempts, and prepares the step. None when nothing can run."""
+        self._max_tokens = max_tokens
+        entries, counts = self._continue()
+        admitted, written = [], []
+        while self._waiting and (budget := max_tokens - int(counts.sum())) > 0:
+            entry = self._admit(entries, counts)
+            if entry is None:
                 break
-            count = min(self.known[slot] - self.fed[slot], budget)
-            slots, counts = np.append(slots, slot), np.append(counts, count)
-            written.append((slot, 0, int(self.known[slot])))
-        if self._speculate and len(slots):
-            counts = self._draft(slots, counts, written)
-        while len(slots):
+            count = min(self._known[entry] - self._fed[entry], budget)
+            entries, counts = np.append(entries, entry), np.append(counts, count)
+            admitted.append((entry, self._samples[entry]))
+            written.append((entry, 0, self._samples[entry].tokens))
+        drafted = self._draft(entries, counts, written) if self._drafting else None
+        counts = counts if drafted is None else drafted
+        while len(entries):
             try:
-                indices = self._cache.prepare_step(self.handle[slots], counts)
+                step = runner.prepare(self._handle[entries], counts)
             except CacheFullError:  # so nothing was admitted or drafted: both ask first
-                self._preempt(int(self.running[-1]))
-                if not len(self.running):  # even alone it does not fit
-                    self._refused = (self.waiting[0], self._cache.free_bytes)
-                slots, counts = self._continue()
-            else:
-                return Schedule(slots, counts, indices, written)
+                youngest = self._samples[int(self._running[-1])]
+                self.withdraw(youngest)
+                self.put_first([youngest])
+                counters.preemptions += 1
+                if not len(self._running):  # even alone it does not fit
+                    self._refused = (youngest, self._cache.free_bytes)
+                entries, counts = self._continue()
+                continue
+            token_entries, positions = entries.repeat(counts), step.positions
+            # A sequence's newest token predicts the next, and so does each draft after it.
+            rows = (positions >= self._known[token_entries] - 1).nonzero()[0]
+            owners = token_entries[rows]
+            expected = Expected(
+                owners, self._handle[owners], positions[rows] + 1, drafted is not None
+            )
+            rows = rows.astype(np.int32)
+            return Schedule(step, entries, counts, token_entries, rows, expected, admitted, written)
+        if self._waiting and self._refused and not len(self._running):
+            full = ClikartError("The cache has no room: sequences added to it directly hold it.")
+            self._refusals.append((self._waiting[0].request, full))
         return None
+
+    def take_refusals(self) -> list[tuple[Request, Exception]]:
+        """The requests that can never be admitted, each with its reason."""
+        refusals, self._refusals = self._refusals, []
+        return refusals
+
+    def requests(self, schedule: Schedule) -> list[Request]:
+        return [self._samples[entry].request for entry in schedule.entries.tolist()]
+
+    def token_ids(self) -> np.ndarray:
+        """`[T]`: what the last step was fed. Right once the step before it has been received."""
+        return self._tokens[self._last_fed]
 
     def advance(self, schedule: Schedule) -> None:
         """Notes a launched step. A sequence that it took to its end has one more token coming."""
-        slots, cache = schedule.slots, self._cache
-        self.peak_bytes = max(self.peak_bytes, cache.capacity_bytes - cache.free_bytes)
-        self.fed[slots] += schedule.counts
-        self.known[slots] += self.fed[slots] >= self.known[slots]
+        entries = schedule.entries
+        self._last_fed = (schedule.token_entries, schedule.step.positions)
+        self._fed[entries] += schedule.counts
+        self._known[entries] += self._fed[entries] >= self._known[entries]
         for sample in self._leaders[::-1]:
-            if self.fed[sample.slot] >= len(sample.request.prompt):
+            if self._fed[sample.entry] >= len(sample.request.prompt):
                 self._leaders.remove(sample)
-                self.waiting.extendleft(reversed(sample.followers))
+                self.put_first(sample.followers)
                 sample.followers = []
 
-    def receive(self, slots: np.ndarray, positions: np.ndarray, tokens: np.ndarray) -> None:
-        """Stores sampled tokens, and takes rejected drafts back out of the cache."""
-        self.tokens[slots, positions] = tokens
-        np.maximum.at(self.arrived, slots, positions.astype(np.int64) + 1)
-        if self._speculate:
-            self.known[slots] = self.arrived[slots]
-            for slot in np.unique(slots[self.fed[slots] >= self.known[slots]]).tolist():
-                self.fed[slot] = self.known[slot] - 1
-                self._cache.truncate(int(self.handle[slot]), int(self.fed[slot]))
+    def receive(self, expected: Expected, tokens: np.ndarray, counters: Counters) -> list[Arrival]:
+        """Stores `[N]` sampled tokens, and takes rejected drafts back out of the cache.
 
-    @property
-    def stuck(self) -> bool:
-        """Whether the head of the queue has been refused with nothing left to wait for."""
-        return bool(self.waiting) and not len(self.running) and self._refused is not None
+        Returns only the samples that are watched or may have ended.
+        """
+        entries, handles, positions, has_drafts = expected
+        stands = self._handle[entries] == handles
+        if has_drafts:
+            stands &= accepted(entries, tokens, self._tokens[entries, positions])
+            sequences = len(np.unique(entries))
+            counters.drafted_tokens += len(stands) - sequences
+            counters.accepted_tokens += int(stands.sum()) - sequences
+        rows = stands.nonzero()[0]
+        entries, positions, tokens = entries[rows], positions[rows], tokens[rows]
+        counters.generated_tokens += len(rows)
+        self._tokens[entries, positions] = tokens
+        ends = positions + 1
+        if has_drafts:
+            np.maximum.at(self._arrived, entries, ends)
+            self._known[entries] = self._arrived[entries]
+            for entry in np.unique(entries[self._fed[entries] >= self._known[entries]]).tolist():
+                self._fed[entry] = self._known[entry] - 1
+                self._cache.truncate(int(self._handle[entry]), int(self._fed[entry]))
+        else:
+            self._arrived[entries] = ends
+
+        notable = self._watched[entries] | (self._noticed[tokens] > 0)
+        notable |= ends == self._limit[entries]
+        arrivals: dict[int, Arrival] = {}
+        for entry, row in zip(entries[notable].tolist(), rows[notable].tolist(), strict=True):
+            if entry in arrivals:
+                arrivals[entry].rows.append(row)
+            else:
+                sample = self._samples[entry]
+                unseen = self._tokens[entry, sample.length : self._arrived[entry]].tolist()
+                arrivals[entry] = Arrival(sample, unseen, [row])
+        return list(arrivals.values())
+
+    def withdraw(self, sample: Sample) -> bool:
+        """Releases a sample so that it can be queued again. False if it was not queued or running.
+
+        Its blocks stay reusable until evicted, so resuming often recomputes little.
+        """
+        if sample.entry is not None:
+            sample.tokens = self._tokens[sample.entry, : self._arrived[sample.entry]].copy()
+        elif sample not in self._waiting:
+            return False
+        self.release(sample)
+        return True
 
     def release(self, sample: Sample) -> None:
         """Takes a sample out of the queue or the batch, and frees its blocks."""
-        slot, sample.slot = sample.slot, None
+        entry, sample.entry = sample.entry, None
         self._refused = None
-        if slot is not None:
-            self._cache.free(int(self.handle[slot]))
-            self.handle[slot] = NO_HANDLE
-            self.running = self.running[self.running != slot]
-            self._free.append(slot)
-            del self.samples[slot]
+        if entry is not None:
+            self._cache.free(int(self._handle[entry]))
+            self._handle[entry] = NO_HANDLE
+            self._running = self._running[self._running != entry]
+            self._free.append(entry)
+            del self._samples[entry]
+            self._count(sample.request, -1)
             if sample.followers:
                 self._leaders.remove(sample)
-        elif sample in self.waiting:
-            self.waiting.remove(sample)
+        elif sample in self._waiting:
+            self._waiting.remove(sample)
+
+    def _count(self, request: Request, change: int) -> None:
+        self._noticed[list(request.stop_tokens)] += change
+        self._drafting += change * bool(request.speculate)
 
     def _continue(self) -> tuple[np.ndarray, np.ndarray]:
         """One token for each running sequence, and the rest of the budget to the oldest prompts."""
-        slots = self.running[self.known[self.running] < self.limit[self.running]]
-        more = self.known[slots] - self.fed[slots] - 1
+        entries = self._running[self._known[self._running] < self._limit[self._running]]
+        more = self._known[entries] - self._fed[entries] - 1
         if more.any():
-            spare = self._max_tokens - len(slots)
+            spare = max(self._max_tokens - len(entries), 0)
             more = np.diff(np.minimum(np.cumsum(more), spare), prepend=0)
-        return slots, more + 1
+        return entries, more + 1
 
-    def _preempt(self, slot: int) -> None:
-        """Its blocks stay reusable until evicted, so resuming often recomputes little."""
-        sample = self.samples[slot]
-        sample.tokens = self.tokens[slot, : self.arrived[slot]].copy()
-        self.release(sample)
-        self.waiting.appendleft(sample)
-        self.preemptions += 1
-
-    def _admit(self, slots: np.ndarray, counts: np.ndarray) -> int | None:
-        """Gives the head of the queue a slot, if there is room for it beside this step."""
-        cache, sample = self._cache, self.waiting[0]
+    def _admit(self, entries: np.ndarray, counts: np.ndarray) -> int | None:
+        """Gives the head of the queue an entry, if there is room for it beside this step."""
+        cache, sample = self._cache, self._waiting[0]
         if not self._free or not cache.free_sequences:
             self._refused = (sample, 0)
             return None
         if self._refused and self._refused[0] is sample and cache.free_bytes <= self._refused[1]:
             return None  # looking again would hash its prompt again, every step
-        handle = self._open(sample)
+        try:
+            handle = self._open(sample)
+        except Exception as error:  # its salt or its encoder inputs: the others go on
+            self._refusals.append((sample.request, error))
+            return None
         fed = cache.length(handle)
-        if self._prefix_is_coming(sample, fed, slots[counts > 1]):
+        if self._prefix_is_coming(sample, fed, entries[counts > 1]):
             cache.free(handle)
             return None
         # Beside others the whole prompt must fit, or it would be preempted half way. Alone, one
         # chunk is enough: a window may release blocks as it goes.
         needed = len(sample.tokens) - fed
-        needed = needed if len(self.running) else min(needed, self._max_tokens)
-        if not cache.fits(np.append(self.handle[slots], handle), np.append(counts, needed)):
+        needed = needed if len(self._running) else min(needed, self._max_tokens)
+        if not cache.fits(np.append(self._handle[entries], handle), np.append(counts, needed)):
             cache.free(handle)
             self._refused = (sample, cache.free_bytes)
             return None
 
-        self.waiting.popleft()
+        self._waiting.popleft()
         self._refused = None
         if not sample.started:
             sample.started, sample.completion.cached_tokens = True, fed
-        slot = sample.slot = self._free.pop()
-        self.samples[slot] = sample
+        entry = sample.entry = self._free.pop()
+        self._samples[entry], self._watched[entry] = sample, sample.watched
+        self._count(sample.request, 1)
         if sample.followers:
             self._leaders.append(sample)
-        self.running = np.append(self.running, slot)
-        self.tokens[slot, : len(sample.tokens)] = sample.tokens
-        self.handle[slot], self.fed[slot], self.limit[slot] = handle, fed, sample.request.limit
-        self.known[slot] = self.arrived[slot] = len(sample.tokens)
-        return slot
+        self._running = np.append(self._running, entry)
+        self._tokens[entry, : len(sample.tokens)] = sample.tokens
+        self._handle[entry], self._fed[entry], self._limit[entry] = (
+            handle,
+            fed,
+            sample.request.limit,
+        )
+        self._known[entry] = self._arrived[entry] = len(sample.tokens)
+        return entry
 
     def _prefix_is_coming(self, sample: Sample, fed: int, computing: np.ndarray) -> bool:
         """Whether this step computes the sample's next tokens anyway, for another prompt."""
         end = fed + WORTH_A_STEP
         if not self._cache.prefix_reuse or end >= len(sample.tokens):
             return False
-        alike = computing[(self.tokens[computing, :end] == sample.tokens[:end]).all(axis=1)]
+        alike = computing[(self._tokens[computing, :end] == sample.tokens[:end]).all(axis=1)]
         options = sample.request.cache_options
         return any(
-            self.fed[slot] < end <= self.known[slot]
-            and self.samples[slot].request.cache_options == options
-            for slot in alike.tolist()
+            self._fed[entry] < end <= self._known[entry]
+            and self._samples[entry].request.cache_options == options
+            for entry in alike.tolist()
         )
 
     def _open(self, sample: Sample) -> int:
         """Forks the leader if it has just computed the prompt. Else finds the cached prefix."""
         cache, length = self._cache, len(sample.tokens)
-        leader = sample.leader.slot if sample.leader and not sample.started else None
-        if leader is None or not cache.can_fork or self.fed[leader] != length:
+        leader = sample.leader.entry if sample.leader and not sample.started else None
+        if leader is None or not cache.can_fork or self._fed[leader] != length:
             return cache.add_sequence(sample.tokens, **sample.request.cache_options)
-        handle = cache.fork(int(self.handle[leader]))
+        handle = cache.fork(int(self._handle[leader]))
         cache.truncate(handle, length - 1)  # the last token is fed again, for its logits
         return handle
 
     def _draft(
-        self, slots: np.ndarray, counts: np.ndarray, written: list[tuple[int, int, int]]
-    ) -> np.ndarray:
-        """Spends what is left of the budget on guesses. They never cause a preemption."""
-        longer, budget = counts.copy(), self._max_tokens - int(counts.sum())
-        for row, slot in enumerate(slots.tolist()):
-            known = int(self.known[slot])
-            most = min(self._speculate, budget, int(self.limit[slot]) - known - 1)
-            if most > 0 and self.fed[slot] + 1 == known > len(self.samples[slot].request.prompt):
-                draft = propose(self.tokens[slot, :known], most)
+        self, entries: np.ndarray, counts: np.ndarray, written: list[tuple[int, int, np.ndarray]]
+    ) -> np.ndarray | None:
+        """The counts with guesses added, if any. They never cause a preemption.
+
+        Each takes a token of the budget and a row of logits, and rows past `max_rows` are slow.
+        """
+        longer, drafts = counts.copy(), []
+        budget = min(self._max_tokens - int(counts.sum()), self._max_rows - len(entries))
+        for index, entry in enumerate(entries.tolist()):
+            known, request = int(self._known[entry]), self._samples[entry].request
+            most = min(request.speculate, budget, int(self._limit[entry]) - known - 1)
+            if most > 0 and self._fed[entry] + 1 == known > len(request.prompt):
+                draft = propose(self._tokens[entry, :known], most)
                 if len(draft):
-                    self.tokens[slot, known : known + len(draft)] = draft
-                    written.append((slot, known, known + len(draft)))
-                    longer[row] += len(draft)
+                    self._tokens[entry, known : known + len(draft)] = draft
+                    drafts.append((entry, known, draft))
+                    longer[index] += len(draft)
                     budget -= len(draft)
-        return longer if self._cache.fits(self.handle[slots], longer) else counts
+        if not drafts or not self._cache.fits(self._handle[entries], longer):
+            return None
+        written += drafts
+        return longer

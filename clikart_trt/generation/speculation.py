@@ -18,12 +18,12 @@ def propose(tokens: np.ndarray, most: int) -> np.ndarray:
     return tokens[:0] if start is None else np.resize(tokens[start : start + most], most)
 
 
-def accepted(slots: np.ndarray, sampled: np.ndarray, drafted: np.ndarray) -> np.ndarray:
+def accepted(entries: np.ndarray, sampled: np.ndarray, drafted: np.ndarray) -> np.ndarray:
     """Which rows stand: those of a sequence up to the first whose sample is not the draft.
 
     Each row is sampled as it would be with no draft, so speculation cannot change the output.
     """
     wrong = sampled != drafted
     wrong_before = np.cumsum(wrong) - wrong
-    is_first = np.diff(slots, prepend=-1) != 0
+    is_first = np.diff(entries, prepend=-1) != 0
     return wrong_before == np.maximum.accumulate(np.where(is_first, wrong_before, 0))

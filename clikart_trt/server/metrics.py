@@ -11,13 +11,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 if TYPE_CHECKING:
-    from clikart_trt.generation import Engine
+    from clikart_trt.generation import AsyncEngine
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
@@ -42,15 +42,8 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        """Reads plain numbers only, since the engine's thread is changing everything else."""
-        scheduler, cache = self._engine.scheduler, self._engine.runtime.cache
-        counters = asdict(self._engine.counters) | {"preemptions": scheduler.preemptions}
-        gauges = {
-            "running_sequences": len(scheduler.running),
-            "waiting_sequences": len(scheduler.waiting),
-            "cache_used_bytes": cache.capacity_bytes - cache.free_bytes,
-            "cache_capacity_bytes": cache.capacity_bytes,
-        }
+        counters, gauges = asdict(self._engine.counters), self._engine.status()._asdict()
+        del gauges["lost"]
         for family, values in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
             for name, value in values.items():
                 yield family(f"clikart_{name}", name.replace("_", " ").capitalize(), value)

@@ -30,7 +30,7 @@ class Service:
             speculate=options.speculate,
             max_step_tokens=options.max_step_tokens,
         )
-        self.metrics = Metrics(self.engine.engine)
+        self.metrics = Metrics(self.engine)
         self.name = options.model_name or _default_name(runtime)
         self._created = int(time.time())
 
@@ -39,7 +39,7 @@ class Service:
         if self.engine.fault:
             raise ApiError(503, self.engine.fault)
         card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "clikart"}
-        return card | {"max_model_len": self.engine.engine.max_length}
+        return card | {"max_model_len": self.engine.max_length}
 
     async def respond(self, body: Body) -> AsyncGenerator[Json, None]:
         """Yields the whole reply, or a stream's chunks. Closing it early frees the blocks."""
@@ -68,7 +68,7 @@ class Service:
         # The places are taken before tokenizing, so that the queue's limit bounds that work too.
         with self.engine.reserve(sequences):
             requests = await asyncio.to_thread(self._requests, body, params)
-        reply, waiting = Reply(body, requests, self.engine.engine.decoder), True
+        reply, waiting = Reply(body, requests, self.engine.decoder), True
         with self.engine.submit(requests) as deltas:
             async for delta in deltas:
                 if body.stream:
@@ -83,7 +83,7 @@ class Service:
             yield reply.usage()
 
     def _requests(self, body: Body, params: SamplingParams) -> list[Request]:
-        engine = self.engine.engine
+        engine = self.engine
         requests = [
             engine.request(prompt, params, stream=body.stream, salt=body.cache_salt)
             for prompt in body.prompts

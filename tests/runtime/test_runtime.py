@@ -3,14 +3,13 @@
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
 
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, Runtime
-from tests.support.generation import Hooked, assert_all_freed, greedy, load, random_prompts
+from tests.support.generation import Hooked, greedy, load, random_prompts
 from tests.support.models import VOCAB, tiny_bundle, tiny_checkpoint
 
 LAYOUTS = ["paged", "continuous", "concat"]
@@ -120,19 +119,3 @@ def test_cpu_attention_uses_only_threads_that_sleep_when_idle(policy, threads, m
         assert (seen, torch.get_num_threads()) == ({threads}, 2)
     finally:
         torch.set_num_threads(before)
-
-
-def test_threads_may_share_a_runtime():
-    runtime, prompts, results = load(num_blocks=5), random_prompts(5, 30, 17, 44), {}
-
-    def work(index):
-        results[index] = runtime.generate(prompts[index], greedy(30))[0].token_ids
-
-    threads = [threading.Thread(target=work, args=(i,)) for i in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    together = runtime.generate(prompts, greedy(30))
-    assert results == {i: completion.token_ids for i, completion in enumerate(together)}
-    assert_all_freed(runtime)

@@ -17,7 +17,7 @@ def test_concurrent_tasks_share_steps_and_get_their_own_answers():
     async def main():
         async with AsyncEngine(runtime) as engine:
             texts = await asyncio.gather(*(streamed(engine, prompt) for prompt in prompts))
-            assert engine.engine.counters.steps < 12 * 40 / 2
+            assert engine.counters.steps < 12 * 40 / 2
             assert (await engine.generate(prompts[0], greedy(40)))[0].text == texts[0]
             return texts
 
@@ -31,10 +31,10 @@ def test_a_cancelled_task_frees_its_blocks():
     async def main():
         async with AsyncEngine(runtime) as engine:
             task = asyncio.create_task(engine.generate("Hello", greedy(250)))
-            await asyncio.to_thread(wait_until, lambda: engine.engine.counters.steps)
+            await asyncio.to_thread(wait_until, lambda: engine.counters.steps)
             task.cancel()
-            await asyncio.to_thread(wait_until, lambda: not engine.engine.busy)
-            assert (engine.pending, engine.engine.counters.steps < 250) == (0, True)
+            await asyncio.to_thread(wait_until, lambda: not engine.status().running_sequences)
+            assert (engine.pending, engine.counters.steps < 250) == (0, True)
 
     asyncio.run(main())
     assert_all_freed(runtime)
@@ -50,7 +50,7 @@ def test_errors_reach_their_task_and_no_task_waits_for_a_stopped_engine():
                 await engine.generate("Hello")
             hook.before = lambda batch: time.sleep(0.02)
             task = asyncio.create_task(engine.generate("Hello", greedy(250)))
-            await asyncio.to_thread(wait_until, lambda: engine.engine.counters.steps)
+            await asyncio.to_thread(wait_until, lambda: engine.counters.steps)
         for late in (task, engine.generate("Hello")):
             with pytest.raises(OverloadedError, match=r"stopped|not running"):
                 await late

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from clikart_trt import ClikartError, Engine, SamplingParams
+from clikart_trt import ClikartError, Engine, Runtime, SamplingParams
 from clikart_trt.generation import RequestError, StepError
 from tests.support.generation import (
     Hooked,
@@ -34,7 +34,7 @@ def run(runtime, prompts, params, **options):
     ("family", "layout"),
     [("llama", "paged"), ("gemma2", "paged"), ("llama", "continuous"), ("llama", "concat")],
 )
-def test_more_requests_than_slots_in_chunks(family, layout, mode):
+def test_more_requests_than_the_batch_in_chunks(family, layout, mode):
     runtime, prompts = load(family, layout), random_prompts(1, 90, 5, 33, 16, 17, 2, 64, 48, 7, 3)
     widths = []
     Hooked(runtime, lambda batch: widths.append(len(batch.positions)))
@@ -51,7 +51,7 @@ def test_preempted_requests_resume_with_the_same_samples(family, prefix_reuse, m
     params = SamplingParams(max_tokens=60, seed=5, ignore_eos=True, frequency_penalty=0.3, n=2)
     tight = load(family, num_blocks=10, prefix_reuse=prefix_reuse)
     got, engine = run(tight, prompts, params, **mode)
-    assert engine.scheduler.preemptions > 0
+    assert engine.counters.preemptions > 0
     assert got == run(load(family), prompts, params)[0]
 
 
@@ -167,7 +167,7 @@ def test_a_failed_step_fails_only_its_own_requests(mode):
         hook.before = lambda batch: None
         list(engine.run())
     assert all(isinstance(request.error, StepError) for request in requests[:8])
-    assert engine.lost is None
+    assert engine.status().lost is None
     for request, prompt in zip(requests[8:], prompts[8:], strict=True):
         assert request.completions[0].token_ids == stepwise_greedy(runtime, prompt, 12)
     assert_all_freed(runtime)
@@ -191,21 +191,16 @@ def test_logits_that_are_not_finite_fail_that_request_alone(params):
     assert good.completions[0].finish_reason == "length"
 
 
-def test_an_interrupt_or_an_abandoned_stream_frees_every_block():
-    runtime = load()
-    stream = runtime.stream("Hello", greedy(99))
-    next(stream)
-    assert runtime.cache.stats().used_bytes
-    stream.close()
-    assert_all_freed(runtime)
-
-    def interrupt(batch):
-        raise KeyboardInterrupt
-
-    Hooked(runtime, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        runtime.generate(["a", "b"])
-    assert_all_freed(runtime)
+def test_drafts_stay_within_the_rows_of_the_head():
+    loaded, rows, prompts = load(), [], random_prompts(4, 9, 5)
+    limits = replace(loaded.limits, max_rows=8)
+    runtime = Runtime(
+        loaded.cache, loaded.backend, limits=limits, vocab=loaded.vocab, backend_name=""
+    )
+    Hooked(runtime, lambda batch: rows.append(len(batch.logit_rows)))
+    looping = greedy(60, repetition_penalty=0.2)
+    assert run(runtime, prompts, looping, speculate=6)[0] == run(runtime, prompts, looping)[0]
+    assert max(rows) == 8
 
 
 @pytest.mark.parametrize("prefix_reuse", [True, False])

@@ -21,13 +21,13 @@ HISTORY = np.array(PROMPT + OUTPUT, np.int32)
 def draw(settings, device, seeds=None):
     """One token for each of `settings`, all in one batch."""
     sampler = Sampler(len(settings), 16, torch.device(device))
-    slots = np.arange(len(settings))
-    for slot, params in enumerate(settings):
-        seed = seeds[slot] if seeds else slot
-        sampler.configure(slot, SimpleNamespace(params=params, prompt=PROMPT, seed=seed), 0)
-        sampler.write(slot, 0, HISTORY)
-    logits = LOGITS.repeat(len(slots), 1).to(device)
-    return sampler.sample(logits, slots, np.full(len(slots), len(HISTORY))).wait()
+    entries = np.arange(len(settings))
+    for entry, params in enumerate(settings):
+        seed = seeds[entry] if seeds else entry
+        sampler.configure(entry, SimpleNamespace(params=params, prompt=PROMPT, seed=seed), 0)
+        sampler.write(entry, 0, HISTORY)
+    logits = LOGITS.repeat(len(entries), 1).to(device)
+    return sampler.sample(logits, entries, np.full(len(entries), len(HISTORY))).wait()
 
 
 def expected(params):

@@ -15,6 +15,7 @@ import pytest
 
 from clikart_trt import ClikartError
 from clikart_trt.server.options import ServerOptions
+from clikart_trt.server.service import Service
 from tests.support.generation import (
     Hooked,
     assert_all_freed,
@@ -113,10 +114,10 @@ def test_a_disconnect_frees_the_blocks(stream):
     runtime = load()
     Hooked(runtime, lambda batch: time.sleep(0.02))
     with serving(runtime) as (port, service):
-        engine = service.engine.engine
+        engine = service.engine
         with closing(send(port, body=json.dumps(LONG | {"stream": stream}))):
             wait_until(lambda: engine.counters.steps > 2)
-        wait_until(lambda: not engine.busy)
+        wait_until(lambda: not engine.status().running_sequences)
         assert engine.counters.steps < 250
         wait_until(lambda: "clikart_cache_used_bytes 0.0" in ask(port, "/metrics")[1])
         assert 'clikart_requests_total{status="499"} 1.0' in ask(port, "/metrics")[1]
@@ -165,3 +166,15 @@ def test_the_command_serves_and_sigterm_drains():
             assert server.wait(60) == 0
         finally:
             server.kill()
+
+
+def test_buckets_are_warm_before_a_service_exists_to_report_ready():
+    runtime, warmed = load(), []
+    backend = Hooked(runtime)
+    backend.has_buckets = True
+    backend.warm_up = lambda batch, largest_only: warmed.append(
+        (len(batch.positions), largest_only)
+    )
+    Service(runtime, ServerOptions())
+    assert sorted(warmed) == [(1, False), (2, False)]  # decode steps, and the others
+    assert_all_freed(runtime)

@@ -9,12 +9,13 @@ import logging
 import os
 import random
 from collections import Counter
+from functools import partial
 
 import openai
 import psutil
 import pytest
 
-from clikart_trt import SamplingParams
+from clikart_trt import AsyncEngine, SamplingParams
 from tests.support.generation import (
     Hooked,
     assert_all_freed,
@@ -92,7 +93,7 @@ async def one_round(port, cases, rng):
 @pytest.mark.parametrize("mode", ["overlap", "speculate"])
 def test_every_request_ends_well_and_nothing_leaks(mode, monkeypatch):
     # pytest would keep each logged failure, with its frames.
-    monkeypatch.setattr(logging.getLogger("clikart_trt.generation.engine"), "disabled", True)
+    monkeypatch.setattr(logging.getLogger("clikart_trt.generation.loop"), "disabled", True)
     rng, runtime = random.Random(0), load("gemma2", num_blocks=16)
     cases, outcomes, memory, objects, steps = make_cases(rng), Counter(), [], [], Counter()
 
@@ -102,22 +103,24 @@ def test_every_request_ends_well_and_nothing_leaks(mode, monkeypatch):
             raise RuntimeError("injected")
 
     Hooked(runtime, sometimes_fail)
+    monkeypatch.setattr(
+        "clikart_trt.server.service.AsyncEngine", partial(AsyncEngine, overlap=True)
+    )
     with serving(runtime, speculate=3 * (mode == "speculate"), max_step_tokens=48) as (
         port,
         service,
     ):
-        engine = service.engine.engine
-        engine.overlap = mode == "overlap"
+        engine = service.engine
         for _ in range(ROUNDS):
             outcomes.update(asyncio.run(one_round(port, cases, rng)))
-            wait_until(lambda: not service.engine.pending and not engine.busy)
+            wait_until(lambda: not engine.pending and not any(engine.status()[:2]))
             gc.collect()
             memory.append(psutil.Process().memory_info().rss >> 20)
             objects.append(len(gc.get_objects()))
-    print(mode, outcomes, engine.counters, engine.scheduler.preemptions, memory, objects)
+    print(mode, outcomes, engine.counters, memory, objects)
     assert_all_freed(runtime)
     assert set(outcomes) == {"right", "cancelled", "disconnected", "failed"}
     assert outcomes["right"] > REQUESTS / 2
-    assert engine.scheduler.preemptions > 0
+    assert engine.counters.preemptions > 0
     assert memory[-1] - memory[1] < 32
     assert objects[-1] - objects[1] < 1000

@@ -1,0 +1,227 @@
+"""The generation loop: schedule, launch, and read the step before while this one runs."""
+
+from __future__ import annotations
+
+import logging
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from clikart_plugins.errors import ClikartError
+from clikart_trt.generation.caller import Caller, Counters
+from clikart_trt.generation.request import FinishReason, Request, Sample
+from clikart_trt.generation.sampling import Sampled, Sampler
+from clikart_trt.generation.scheduler import Arrival, Expected, Schedule, Scheduler
+
+if TYPE_CHECKING:
+    from clikart_trt.cache import Cache
+    from clikart_trt.runner import Runner
+
+log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # a failure also reaches the caller, as the request's error
+
+PATIENCE = 32
+"""Steps that a caller may miss before it gives way to the queue. A slow reader thus gains at least
+this many tokens for each time that its sequence is computed again."""
+
+
+class StepError(ClikartError):
+    """The step that a request was in failed."""
+
+
+class Status(NamedTuple):
+    """The loop's load, from all its callers."""
+
+    running_sequences: int
+    waiting_sequences: int
+    cache_used_bytes: int
+    cache_capacity_bytes: int
+    lost: str | None
+    """Set once the device has failed for good."""
+
+
+class _Flight(NamedTuple):
+    """A launched step whose tokens the host has not read."""
+
+    expected: Expected
+    sampled: Sampled
+
+
+def longest_sequence(cache: Cache, step_tokens: int) -> int:
+    """The most tokens of one sequence that the profile and the cache's memory allow."""
+    lengths = range(1, cache.max_seq_len + 1)
+    return bisect_right(
+        lengths, cache.capacity_bytes, key=lambda length: cache.bytes_needed(length, step_tokens)
+    )
+
+
+class Loop:
+    """Continuous batching of every caller's requests. `SharedLoop` lets one thread in at a time."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._cache = cache = runner.cache
+        # One more than the cache holds: the last token sampled is never fed.
+        longest = longest_sequence(cache, 1) + 1
+        self._scheduler = Scheduler(cache, runner.limits, longest=longest, vocab=runner.vocab)
+        self._sampler = Sampler(self._scheduler.size, longest, runner.device)
+        self._owners: dict[Request, Caller] = {}
+        self._callers: dict[Caller, None] = {}
+        """Those with requests, unless paused."""
+        self._paused: dict[Caller, list[Sample]] = {}
+        self._flight: _Flight | None = None
+        self._lost: str | None = None
+
+    def status(self) -> Status:
+        """Reads plain numbers only, so any thread may ask."""
+        capacity = self._cache.capacity_bytes
+        used = capacity - self._cache.free_bytes
+        return Status(self._scheduler.running, self._scheduler.waiting, used, capacity, self._lost)
+
+    def add(self, caller: Caller, request: Request) -> None:
+        self._resume(caller)
+        self._owners[request] = caller
+        self._scheduler.add(caller.requests[request])
+
+    def cancel(self, caller: Caller, request: Request) -> None:
+        if request in caller.requests:
+            self._abort(request, "cancelled")
+
+    def step(self, runner: Runner, driver: Caller) -> None:
+        """Runs one step. If it fails, its requests end with an `error`, and the others go on."""
+        for caller in [caller for caller in self._paused if caller.waiting]:
+            self._resume(caller)
+        # A step is as small and as cautious as any of its callers asks.
+        overlap, budget = True, runner.limits.max_tokens
+        for caller in self._callers:
+            overlap, budget = overlap and caller.overlap, min(budget, caller.max_step_tokens)
+            caller.steps_away += not caller.waiting
+        if not overlap:
+            self._read(driver.counters)
+        self._step(runner, driver, budget)
+        if not overlap:
+            self._read(driver.counters)
+        if self._scheduler.waiting:
+            for caller in [c for c in self._callers if c.steps_away > PATIENCE and not c.waiting]:
+                self._pause(caller)
+
+    def _step(self, runner: Runner, driver: Caller, budget: int) -> None:
+        scheduler, counters, flight = self._scheduler, driver.counters, None
+        schedule = scheduler.schedule(runner, budget, counters)
+        if schedule is None:
+            self._read(counters)
+        else:
+            try:
+                with schedule.step as step:
+                    flight = self._launch(schedule)
+                    counters.steps += 1
+                    used = self._cache.capacity_bytes - self._cache.free_bytes
+                    driver.peak_bytes = max(driver.peak_bytes, used)
+                    schedule = None  # from here on, a failure is not this step's alone
+                    self._read(counters)
+                    # Only now does the host have every id of this step, for the prefix cache.
+                    step.token_ids = scheduler.token_ids()
+            except Exception as error:
+                if schedule is None:
+                    raise
+                self.fail(runner, counters, error, scheduler.requests(schedule))
+                self._read(counters)
+        self._flight = flight
+        for request, cause in scheduler.take_refusals():
+            self._abort(request, "error", _as_step_error(cause))
+
+    def _launch(self, schedule: Schedule) -> _Flight | None:
+        """Queues the model and the sampler."""
+        sampler, step, rows = self._sampler, schedule.step, schedule.logit_rows
+        for entry, sample in schedule.admitted:
+            sampler.configure(entry, sample.request, sample.completion.index)
+        for entry, start, tokens in schedule.written:
+            sampler.write(entry, start, tokens)
+        ids = sampler.read(schedule.token_entries, step.positions)
+        logits = step.run(ids, rows if len(rows) else np.zeros(1, np.int32))
+        flight, expected = None, schedule.expected
+        if len(rows):
+            flight = _Flight(expected, sampler.sample(logits, expected.entries, expected.positions))
+        self._scheduler.advance(schedule)
+        return flight
+
+    def _read(self, counters: Counters) -> None:
+        """Takes the tokens of the step in flight, if there is one."""
+        flight, self._flight = self._flight, None
+        if flight:
+            tokens = flight.sampled.wait()
+            for arrival in self._scheduler.receive(flight.expected, tokens, counters):
+                try:
+                    self._report(arrival, flight.sampled)
+                except Exception as error:  # its logits or its text: no reason to end the others
+                    self._abort(arrival.sample.request, "error", _as_step_error(error))
+
+    def _report(self, arrival: Arrival, sampled: Sampled) -> None:
+        sample, tokens, rows = arrival
+        request, wanted = sample.request, sample.request.params.logprobs
+        caller = self._owners.get(request)
+        if caller is None:  # another of its samples has just failed
+            return
+        logprobs = [] if wanted is None else [sampled.logprob(row, wanted) for row in rows]
+        if delta := sample.advance(tokens, logprobs):
+            caller.deltas.append(delta)
+            if delta.finish_reason:
+                self._scheduler.release(sample)
+                if request.done:
+                    self._forget(request)
+
+    def _pause(self, caller: Caller) -> None:
+        samples = [sample for samples in caller.requests.copy().values() for sample in samples]
+        self._paused[caller] = [sample for sample in samples if self._scheduler.withdraw(sample)]
+        del self._callers[caller]
+
+    def _resume(self, caller: Caller) -> None:
+        paused, caller.steps_away = self._paused.pop(caller, []), 0
+        self._scheduler.put_first([s for s in paused if not s.completion.finish_reason])
+        if caller.requests:
+            self._callers[caller] = None
+
+    def _abort(
+        self, request: Request, why: FinishReason, error: ClikartError | None = None
+    ) -> None:
+        if caller := self._owners.get(request):
+            request.error = error
+            for sample in caller.requests[request]:
+                if not sample.completion.finish_reason:
+                    self._scheduler.release(sample)
+                    delta = sample.abort(why)
+                    if error:
+                        caller.deltas.append(delta)
+            self._forget(request)
+
+    def _forget(self, request: Request) -> None:
+        """Comes after its last delta, or its caller's thread might leave without that."""
+        caller = self._owners.pop(request)
+        if (first := request.completions[0]).token_ids:
+            caller.counters.prompt_tokens += len(request.prompt)
+            caller.counters.cached_tokens += first.cached_tokens
+        del caller.requests[request]
+        if not caller.requests:
+            self._callers.pop(caller, None)
+            self._paused.pop(caller, None)
+
+    def fail(
+        self, runner: Runner, counters: Counters, cause: Exception, requests: Sequence[Request] = ()
+    ) -> None:
+        """Ends these requests with an error, or all if none is named or the device is lost."""
+        log.error("A step failed", exc_info=cause)
+        counters.failed_steps += 1
+        try:
+            runner.synchronize()
+        except RuntimeError as lost:
+            self._lost = f"The GPU is lost, and the process must be restarted: {lost}"
+            requests = ()
+        for request in requests or list(self._owners):
+            self._abort(request, "error", _as_step_error(cause, self._lost))
+
+
+def _as_step_error(cause: Exception, message: str | None = None) -> StepError:
+    error = StepError(message or f"A step failed: {cause}")
+    error.__cause__ = cause
+    return error
