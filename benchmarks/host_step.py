@@ -38,7 +38,8 @@ def runtime_with_no_model(batch: int) -> Runtime:
     attention = KernelAttention(
         [LLAMA], cache.pools, dtype=torch.float16, max_tokens=limits.max_tokens, launcher=no_gpu
     )
-    logits = torch.rand(batch, VOCAB).index_fill(1, torch.tensor(0), -1)  # never the end token
+    logits = torch.rand(limits.max_rows, VOCAB)
+    logits[:, 0] = -1  # never the end token
     backend = GraphedBackend(
         lambda step: step.logits.copy_(logits[: len(step.logits)]),
         attention,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -25,8 +26,11 @@ class Counters:
 
 @dataclass(eq=False)
 class Caller:
-    """One `Engine`'s settings, requests and unread deltas. It does not keep the engine alive."""
+    """One `Engine`'s settings, requests and unread deltas."""
 
+    engine: Callable[[], object]
+    """A weak reference. The next step cancels a dropped engine's requests: `__del__` could do so
+    sooner, but would swallow a Ctrl-C."""
     overlap: bool
     max_step_tokens: int
     counters: Counters = field(default_factory=Counters)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,7 @@ class Engine:
         self.decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         """What turns ids into text: the `tokenizers` object, where the tokenizer has one."""
         overlap = runtime.device.type == "cuda" if overlap is None else overlap
-        self._caller = caller = Caller(overlap and not speculate, budget)
+        self._caller = caller = Caller(weakref.ref(self), overlap and not speculate, budget)
         self.counters, self.status = caller.counters, runtime.loop.status
 
     def __enter__(self) -> Engine:
@@ -77,10 +78,6 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         if self._caller.requests:
             self.runtime.loop.cancel(self.runtime, self._caller, *self._caller.requests.copy())
-
-    def __del__(self) -> None:
-        if hasattr(self, "_caller"):
-            self.__exit__()
 
     @property
     def busy(self) -> bool:

@@ -90,8 +90,12 @@ class Loop:
 
     def step(self, runner: Runner, driver: Caller) -> None:
         """Runs one step. If it fails, its requests end with an `error`, and the others go on."""
-        for caller in [caller for caller in self._paused if caller.waiting]:
-            self._resume(caller)
+        for caller in (*self._callers, *self._paused):
+            if caller.engine() is None:
+                for request in list(caller.requests):
+                    self._abort(request, "cancelled")
+            elif caller.waiting and caller in self._paused:
+                self._resume(caller)
         # A step is as small and as cautious as any of its callers asks.
         overlap, budget = True, runner.limits.max_tokens
         for caller in self._callers:

@@ -119,6 +119,17 @@ def test_nothing_runs_between_deltas_and_a_dropped_stream_frees_its_blocks():
     assert threads == {threading.current_thread()}
 
 
+def test_the_next_step_cancels_what_a_dropped_engine_left():
+    runtime = load()
+    engine = Engine(runtime)
+    (left,) = engine.submit([5, 6], greedy(99)).completions
+    engine.step()
+    del engine
+    runtime.generate([7], greedy(1))
+    assert left.finish_reason == "cancelled"
+    assert_all_freed(runtime)
+
+
 def test_a_stream_may_be_collected_in_the_middle_of_a_step():
     runtime = load()
     want, held = stepwise_greedy(runtime, [7], 5), [runtime.stream([5, 6], greedy(99))]
@@ -192,7 +203,7 @@ def ctrl_c_at_line(count):
     def trace(frame, event, argument):
         if "clikart_trt" not in frame.f_code.co_filename:
             return None
-        if event == "line" and frame.f_code.co_name != "__del__" and next(lines) == count:
+        if event == "line" and next(lines) == count:
             signal.raise_signal(signal.SIGINT)
         return trace
 
