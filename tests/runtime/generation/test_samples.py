@@ -74,7 +74,7 @@ def test_the_models_step_never_waits_for_the_device(family, monkeypatch):
 
     model.forward = watched
     runtime.generate(random_prompts(3, 1, 2), greedy(3))
-    assert calls == [6, 4, 4]
+    assert calls == [16, 4, 4]  # 6 prompt tokens, padded to their bucket
 
 
 @families
