@@ -9,17 +9,13 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from pathlib import Path
-
-import torch
 
 from benchmarks.attention import report
 from benchmarks.attention.cases import full_cases, toy_cases
 from benchmarks.attention.measure import OURS, OURS_FP8, describe, measure, summary_of
 from benchmarks.attention.peers import PEERS
 from benchmarks.attention.planner import planner_times
-
-RESULTS = Path(__file__).parents[1] / "results/attention.json"
+from benchmarks.gpu_options import parse_options
 
 
 class Worker:
@@ -53,16 +49,9 @@ class Worker:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.attention", description=__doc__)
-    parser.add_argument("--out", type=Path, help=f"the chart goes beside it; default {RESULTS}")
     parser.add_argument("--only", default="", help="the cases whose goal or name has this text")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--seconds", type=float, default=1800, help="start no case after this")
-    parser.add_argument("--toy", action="store_true", help="tiny cases on the CPU; needs --out")
-    options = parser.parse_args()
-    if options.toy and not options.out:
-        parser.error("--toy measures nothing of use, so give it an --out of its own")
-    if not options.toy and not torch.cuda.is_available():
-        parser.error("there is no CUDA GPU. --toy runs the same code on the CPU")
+    options = parse_options(parser, "attention")
 
     deadline = time.monotonic() + options.seconds
     device, cases = ("cpu", toy_cases()) if options.toy else ("cuda", full_cases())
@@ -72,13 +61,12 @@ def main() -> int:
     print(f"GPU: {found['gpu']}; copies {found['copy_bytes_per_second'] / 1e9:.0f} GB/s")
 
     found["planner_us"] = planner_times(1 if options.toy else 20)
-    out = options.out or RESULTS
-    out.parent.mkdir(parents=True, exist_ok=True)
-    rows = []
+    out, rows = options.out, []
 
     def save() -> None:
         not_run = [case.name for case in cases[len(rows) :]]
         found.update(report.summarize(rows), rows=rows, not_run=not_run)
+        found["not_checked"] = report.not_checked(rows, len(cases))
         out.write_text(json.dumps(found, indent=1) + "\n")
 
     save()

@@ -1,5 +1,6 @@
 """From times to ratios, a table and a chart."""
 
+from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -59,15 +60,21 @@ def format_row(row: dict) -> str:
     return line
 
 
+def not_checked(rows: list[dict], cases: int) -> list[str]:
+    errors = defaultdict(list)
+    for row in rows:
+        for name, result in row["results"].items():
+            if "error" in result:
+                errors[name].append(result["error"])
+    late = [f"{cases - len(rows)} of {cases} cases were not started"] if len(rows) < cases else []
+    return late + [
+        f"{name} missed {len(own)} of {len(rows)} cases, last with {own[-1]}"
+        for name, own in errors.items()
+    ]
+
+
 def format_summary(report: dict) -> str:
-    rows = report["rows"]
-    errors = {
-        name: result["error"]
-        for row in rows
-        for name, result in row["results"].items()
-        if "error" in result
-    }
-    lines = [f"{name} missed some cases, last with {error}" for name, error in errors.items()]
+    rows, lines = report["rows"], [*report["not_checked"]]
     lines += [
         f"{key:<17}{_number(ratio)}  (goal {GOALS[key]})" for key, ratio in report["ratios"].items()
     ]

@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 # torch allows a process one capture at a time, and begins each by synchronizing the whole GPU,
 # which CUDA forbids during another.
 _CAPTURING = threading.Lock()
+# After a capture that CUDA has voided, torch's allocator keeps a pointer to the graph.
+_FAILED: list[torch.cuda.CUDAGraph] = []
 
 
 def can_capture(device: torch.device) -> bool:
@@ -59,6 +61,7 @@ class CudaGraphs:
         except Exception as error:  # CUDA's, TensorRT's or the model's own
             log.warning("A CUDA graph could not be captured, so such steps run slower: %s", error)
             self._pool = torch.cuda.graph_pool_handle()  # torch may still be recording into the old
+            _FAILED.append(graph)
             return None
         return graph
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from clikart_builder import ClikartRunner
+import clikart_builder
 from clikart_trt import Runtime
 from tests.support import cli
 from tests.support.generation import random_prompts
@@ -25,7 +25,7 @@ def test_inspect_counts_the_padding_that_the_cache_holds():
 
 def test_the_polygraphy_runner_takes_its_own_feeds():
     source = onnxruntime.InferenceSession(tiny_model(**ODD) / "model.onnx")
-    with ClikartRunner(tiny_bundle(config=ODD)) as runner:
+    with clikart_builder.ClikartRunner(tiny_bundle(config=ODD)) as runner:
         for feeds in runner.sample_feeds():
             (wanted,) = source.run(["logits"], feeds)
             assert runner.infer(feeds)["logits"] == pytest.approx(wanted, abs=1e-4)

@@ -1,7 +1,6 @@
 """The attention benchmark at toy size, so that it cannot rot."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,11 +13,10 @@ from benchmarks.attention.cases import GOALS, full_cases, toy_cases
 ROOT = Path(__file__).parents[3]
 
 
-def test_a_toy_run_checks_times_and_reports_every_goal(tmp_path):
+def test_a_toy_run_on_a_bare_host_checks_times_and_reports_every_goal(tmp_path, bare_host):
     out = tmp_path / "attention.json"
     command = [sys.executable, "-m", "benchmarks.attention", "--toy", "--out", out]
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | paths, text=True)
+    printed = subprocess.check_output(command, cwd=ROOT, env=bare_host, text=True)
 
     found = json.loads(out.read_text())
     assert found["gpu"].startswith("none")
@@ -27,6 +25,7 @@ def test_a_toy_run_checks_times_and_reports_every_goal(tmp_path):
     results = found["rows"][1]["results"]
     assert "us" in results["flash-sdpa"] and "us" in results["flex-paged"]
     assert "error" in results["cudnn-sdpa"]  # it cannot run on the CPU, and the run went on
+    assert any(gap.startswith("cudnn-sdpa missed") for gap in found["not_checked"])
     assert "worst row" in printed
     assert out.with_suffix(".png").stat().st_size
 
@@ -55,6 +54,15 @@ def test_a_mixed_step_is_compared_with_two_calls_where_those_are_faster():
     }
     row = report.make_row(case, results, 1e12)
     assert (row["best_peer"], row["ratio"]) == ("two-calls", 1.2)
+
+
+def test_cases_and_peers_that_did_not_run_are_not_checked():
+    rows = [{"results": {"ours": {"us": 1}, "peer": {"error": why}}} for why in ("old", "absent")]
+    assert report.not_checked(rows, 5) == [
+        "3 of 5 cases were not started",
+        "peer missed 2 of 2 cases, last with absent",
+    ]
+    assert report.not_checked([{"results": {"ours": {"us": 1}}}], 1) == []
 
 
 def test_the_cases_are_what_their_goals_say():

@@ -90,8 +90,9 @@ def test_captured_steps_equal_uncaptured_ones(family):
         for capture in (True, False)
     )
     got, want = (complete(runtime, settings, overlap=True) for runtime in (captured, plain))
-    assert len(captured.backend.graphs) > 2
-    assert not plain.backend.graphs
+    graphs = captured.backend.graphs.graphs
+    assert {bucket.decode for bucket in graphs} == {True, False} and None not in graphs.values()
+    assert not plain.backend.graphs.graphs
     assert [c.token_ids for c in got] == [c.token_ids for c in want]
 
 
