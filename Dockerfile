@@ -10,11 +10,11 @@ FROM python:3.12-slim
 
 # "rtx" gives TensorRT-RTX instead.
 ARG TENSORRT=tensorrt
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml constraints.txt README.md /src/
 COPY clikart_trt /src/clikart_trt
 COPY plugins /src/plugins
 COPY builder /src/builder
-RUN pip install --no-cache-dir "/src[${TENSORRT},serve]" \
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[${TENSORRT},serve]" \
     && useradd --create-home --home-dir /data clikart
 
 USER clikart

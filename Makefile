@@ -3,9 +3,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 
+# The highest compute capability of the host's GPUs, if any. `make GPU=no` leaves them out.
+ifeq ($(GPU),no)
+export CUDA_VISIBLE_DEVICES :=
+else
+CAPABILITY := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]+$$' | sort -n | tail -1)
+endif
+OLD_GPU := A GPU must have compute capability 8.0 or later, and this host has $(CAPABILITY). \
+	To use the CPU backend, add GPU=no, as in `make demo GPU=no`
+
 # Full TensorRT needs a GPU even to build. TensorRT-RTX builds anywhere.
-HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
-TENSORRT ?= $(if $(filter 0,$(HAS_GPU)),rtx,tensorrt)
+TENSORRT ?= $(if $(CAPABILITY),tensorrt,rtx)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # onnxruntime's wheel otherwise reports to its makers.
 export ORT_DISABLE_TELEMETRY ?= 1
@@ -34,14 +44,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/core.stamp: pyproject.toml | $(BIN)/python
-ifeq ($(HAS_GPU),0)
-	@# The release that CI tests. Where pip can see a CPU build of it, that saves gigabytes.
-	$(BIN)/python -m pip install --quiet torch==2.13.0
-endif
-	$(BIN)/python -m pip install --quiet --editable '.[$(TENSORRT)]'
+.venv/core.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(if $(filter 3.% 5.% 6.% 7.%,$(CAPABILITY)),$(error $(OLD_GPU)))
+	$(INSTALL) --editable '.[$(TENSORRT)]'
 	@touch $@
 
 .venv/dev.stamp: .venv/core.stamp
-	$(BIN)/python -m pip install --quiet --editable '.[$(TENSORRT),dev]'
+	$(INSTALL) --editable '.[$(TENSORRT),dev]'
 	@touch $@
