@@ -47,6 +47,7 @@ def describe(
         "backends": {
             name: asdict(a) | {"files": a.files} for name, a in manifest.artifacts.items()
         },
+        "cost": {name: asdict(a.cost) for name, a in manifest.artifacts.items() if a.cost},
         "size_bytes": sum(record.size for record in manifest.files.values()),
         "has_tokenizer": manifest.tokenizer is not None,
         "rebuild_command": bundle.rebuild_command,

@@ -28,6 +28,7 @@ class Gpu(NamedTuple):
     name: str
     sm: int
     """The compute capability, such as 90."""
+    memory_bytes: int = 0
 
     @property
     def arch(self) -> str:
@@ -53,7 +54,7 @@ def current_gpu() -> Gpu | None:
     if not torch.cuda.is_available():
         return None
     properties = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return Gpu(properties.name, 10 * properties.major + properties.minor)
+    return Gpu(properties.name, 10 * properties.major + properties.minor, properties.total_memory)
 
 
 @cache

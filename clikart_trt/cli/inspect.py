@@ -30,7 +30,7 @@ def inspect(
     encoder_len: options.EncoderLen = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Show the KV inputs, layers and profiles of a model or a bundle.
+    """Show the KV inputs, layers and profiles of a model or a bundle, and a bundle's cost.
 
     To hand a model's own ONNX file to trtexec or Polygraphy, their flags default to the concat
     layout, which leaves its inputs as they are.
@@ -67,7 +67,8 @@ def _show(facts: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for line in _summary(facts):
         console.print(line, soft_wrap=True)
-    for headings, *rows in (_inputs(facts), _layers(facts), _profiles(facts), _backends(facts)):
+    for section in (_inputs, _layers, _profiles, _backends, _cost):
+        headings, *rows = section(facts)
         if rows:
             columns = (Column(heading, overflow="fold") for heading in headings)
             table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -147,3 +148,12 @@ def _backends(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
             version or "-",
             target,
         )
+
+
+def _cost(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
+    from rich.filesize import decimal
+
+    yield "Cost on", "Weights", "Scratch", "Kernels per decode step"
+    for name, cost in facts.get("cost", {}).items():
+        sizes = decimal(cost["weight_bytes"]), decimal(cost["scratch_bytes"])
+        yield name, *sizes, f"{cost['kernels_per_step']:,}"

@@ -16,7 +16,8 @@ from clikart_plugins.cuda import diskcache
 from clikart_trt import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.specs import Profile
-from tests.support import double, toy
+from tests.builder.test_forms import built
+from tests.support import double, forms, toy
 from tests.support.double import builder as double_builder
 
 PROFILE = Profile("prefill", {"tokens": (1, 2, 8)}, {})
@@ -28,7 +29,6 @@ RELU = "g (float[tokens] x) => (float[tokens] y) { y = Relu(x) }"
 
 
 def plans(folder, graphs, backend=host.RTX, profiles=(PROFILE,), **options):
-    options |= {"dtype": "float32", "attention_dtype": "float16"}
     return build_plans(graphs, profiles, backend, folder, **options)
 
 
@@ -46,16 +46,15 @@ class TestRealRtx:
         _, profiles = make_profiles([toy.KV], "paged", None, toy.LAYERS)
         done = []
         graphs = toy.write_graphs(folder)
-        artifact = plans(folder, graphs, profiles=profiles, on_plan=lambda: done.append(1))
-        assert artifact.files == tuple(f"tensorrt-rtx/00{index}.plan" for index in range(3))
-        assert (len(done), artifact.gpu) == (3, None)
-        assert artifact.tensorrt_version == pytest.importorskip("tensorrt_rtx").__version__
-        assert toy.WEIGHTS["tokens"].tobytes() in (folder / artifact.files[0]).read_bytes()
+        files = plans(folder, graphs, profiles=profiles, on_plan=done.append)
+        assert files == [f"tensorrt-rtx/00{index}.plan" for index in range(3)]
+        assert len(done) == 3
+        assert toy.WEIGHTS["tokens"].tobytes() in (folder / files[0]).read_bytes()
 
     def test_many_pieces_build_side_by_side(self, tmp_path):
-        artifact = plans(tmp_path, graph(tmp_path, RELU) * 16)
-        assert len({(tmp_path / name).stat().st_size for name in artifact.files}) == 1
-        assert len(artifact.files) == 16
+        files = plans(tmp_path, graph(tmp_path, RELU) * 16)
+        assert len({(tmp_path / name).stat().st_size for name in files}) == 1
+        assert len(files) == 16
 
     def test_an_unknown_operator_is_named(self, tmp_path):
         text = "g (float[tokens] x) => (float[tokens] y) { [odd] y = x.Frobnicate(x) }"
@@ -89,9 +88,9 @@ class TestRealRtx:
 
     def test_a_shape_input_takes_the_users_range_or_the_profiles(self, tmp_path):
         graphs = graph(tmp_path, SLICE)
-        assert plans(tmp_path, graphs, shape_values={"count": (1, 2, [8])}).files
+        assert plans(tmp_path, graphs, shape_values={"count": (1, 2, [8])})
         known = Profile("prefill", PROFILE.dims, {}, {"count": (1, 2, 8)})
-        assert plans(tmp_path, graphs, profiles=[known]).files == ("tensorrt-rtx/model.plan",)
+        assert plans(tmp_path, graphs, profiles=[known]) == ["tensorrt-rtx/model.plan"]
 
     def test_a_full_disk_is_reported_as_such(self, tmp_path, monkeypatch):
         class Full(io.BytesIO):
@@ -121,9 +120,12 @@ class TestOnTheDouble:
         return json.loads(diskcache.read(f"timings-{double.VERSION}-{double.GPU}"))
 
     def test_a_plan_is_tied_to_the_gpu_and_has_no_tf32(self, tmp_path):
-        artifact = plans(tmp_path, graph(tmp_path, RELU), host.TENSORRT)
+        bundle = built(
+            forms.decoder(tmp_path, forms.standard_with_past), tmp_path, backend="tensorrt"
+        )
+        artifact = bundle.manifest.artifacts[host.TENSORRT]
         assert (artifact.gpu, artifact.tensorrt_version) == ("sm_89", double.VERSION)
-        assert not double_builder.read_plan((tmp_path / artifact.files[0]).read_bytes()).flags
+        assert not double_builder.read_plan(bundle.file(artifact.files[0]).read_bytes()).flags
 
     def test_timings_outlast_a_build_and_a_corrupt_entry(self, tmp_path):
         for name in "ab":

@@ -4,11 +4,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from clikart_builder import pipeline
 from clikart_builder.graph.edit import FLOAT, extract, op
+from clikart_builder.precision.convert import sum_in_float32
 from clikart_builder.precision.int4 import BLOCK_SIZES, restate_int4
+from clikart_builder.targets import artifacts
 from tests.builder.test_forms import built
 from tests.builder.test_lowering import run, with_int4_layers
+from tests.builder.test_precision import FLOAT32_SUMS, accumulation_types
 from tests.support import double
 
 RNG = np.random.default_rng(0)
@@ -48,7 +50,8 @@ def test_an_int4_decoder_builds_and_verifies_on_the_double(tmp_path, monkeypatch
 
 @pytest.mark.rtx
 def test_tensorrt_rtx_builds_the_restated_form_too(tmp_path, monkeypatch):
-    split = pipeline.piece_models
-    monkeypatch.setattr(pipeline, "piece_models", lambda model: split(restate_int4(model)))
+    monkeypatch.setattr(artifacts, "sum_in_float32", lambda m: sum_in_float32(restate_int4(m)))
     bundle = built(with_int4_layers(tmp_path), tmp_path, backend="tensorrt-rtx")
-    assert len(bundle.manifest.artifacts["tensorrt-rtx"].files) == 3
+    files = bundle.manifest.artifacts["tensorrt-rtx"].files
+    assert len(files) == 3
+    assert accumulation_types(map(bundle.file, files)) == {FLOAT32_SUMS}

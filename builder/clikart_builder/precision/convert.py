@@ -8,6 +8,7 @@ comes near float16's limit.
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from clikart_builder.graph.edit import (
@@ -15,11 +16,13 @@ from clikart_builder.graph.edit import (
     MOVERS,
     PRODUCTS,
     SHAPE_READERS,
+    attribute,
     constant,
     dependents,
     op,
     operand,
     reads,
+    replace,
     tidy,
 )
 from clikart_builder.graph.trace import describe
@@ -29,11 +32,12 @@ from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops.base import DOMAIN
 
 FLOAT16, BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
+NARROW = (FLOAT16, BFLOAT16)
 _FLOAT16_MAX = 65504.0
 # Ranges are measured on a few hundred tokens. Outliers sit in the same few layers for any text
 # and vary by a small factor, so a product within 16x of the limit counts as out of range.
 _FLOAT16_SAFE = _FLOAT16_MAX / 16
-_NEUTRAL = MOVERS | {"ScatterElements", "ScatterND", "TensorScatter"}
+CACHE_MOVERS = MOVERS | {"ScatterElements", "ScatterND", "TensorScatter"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ def convert(
             narrower.run_in(node, attention)
         elif node in products:
             narrower.run_in(node, products[node])
-        elif node.op_type in _NEUTRAL and any(map(narrower.is_cache, reads(node))):
+        elif node.op_type in CACHE_MOVERS and any(map(narrower.is_cache, reads(node))):
             narrower.run_in(node, attention, cache=True)
     for index, value in enumerate(graph.outputs):
         if value.name in cache:
@@ -100,6 +104,39 @@ def convert(
     used = set(products.values())
     coarsest = "bfloat16" if BFLOAT16 in used else "float16" if used else "float32"
     return Converted(tidy(model), coarsest, attention.name.lower())
+
+
+def sum_in_float32(model: ir.Model) -> ir.Model:
+    """Asks TensorRT for float32 sums in each 16-bit product. Call it after any pass that adds one.
+
+    There is no flag for that. TensorRT takes a float32 product between casts from and to 16 bits
+    as one 16-bit kernel with float32 sums. Without the cast back it would widen the weights.
+    """
+    model = tidy(model)
+    for node in model.graph:
+        result = node.outputs[0]
+        if node.op_type in PRODUCTS and result.dtype in NARROW:
+            summed = _summed(node, result.dtype)
+            summed.name, summed.type, summed.shape = result.name, result.type, result.shape
+            replace(result, summed)
+    return tidy(model)
+
+
+def _summed(node: ir.Node, dtype: ir.DataType) -> ir.Value:
+    """TensorRT widens the weights after all if two products share a cast, or if anything lies
+    between a product and its casts, as a Gemm's factors and bias would."""
+
+    def scaled(value: ir.Value, name: str) -> ir.Value:
+        factor = attribute(node, name, 1.0)
+        return value if factor == 1 else op.Mul(value, np.array(factor, dtype.numpy()))
+
+    operands = reads(node)
+    bias = operands.pop() if node.op_type == "Gemm" and len(operands) == 3 else None
+    operands[0] = scaled(operands[0], "alpha")
+    kept = [a for a in node.attributes.values() if a.name not in ("alpha", "beta")]
+    product = ir.Node("", node.op_type, [op.Cast(value, to=FLOAT) for value in operands], kept)
+    result = op.Cast(product.outputs[0], to=dtype)
+    return result if bias is None else op.Add(result, scaled(bias, "beta"))
 
 
 def is_narrowed(node: ir.Node, data: set[ir.Value]) -> bool:

@@ -17,7 +17,7 @@ _INT4 = ir.DataType.INT4
 
 
 def restate_int4(model: ir.Model) -> ir.Model:
-    """Call this last, since narrowing can round a scale to 0."""
+    """Call this after `convert`, since narrowing can round a scale to 0."""
     model = tidy(model)
     for node in model.graph:
         if node.op_type != "DequantizeLinear" or not (block := attribute(node, "block_size")):
@@ -79,9 +79,10 @@ def _product(
         block_size=size,
     )
     sums = op.ReduceSum(grouped, [-1], keepdims=0)
-    return op.Add(
-        op.MatMul(x, restated), op.MatMul(sums, derived(shift, scales.dtype, scales.shape))
-    )
+    terms = op.MatMul(x, restated), op.MatMul(sums, derived(shift, scales.dtype, scales.shape))
+    for term in terms:
+        term.dtype = scales.dtype
+    return op.Add(*terms)
 
 
 def _dequantize(

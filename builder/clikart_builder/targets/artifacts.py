@@ -11,9 +11,10 @@ from clikart_builder.graph.files import write_model
 from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.options import BuildOptions
-from clikart_builder.precision.convert import convert
+from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.int4 import restate_int4
 from clikart_builder.progress import Progress
+from clikart_builder.targets.cost import PlanCost, total_cost
 from clikart_builder.targets.plans import build_plans
 from clikart_builder.targets.plugin_graph import bind_plugins
 from clikart_trt.backends import host
@@ -49,11 +50,18 @@ class ArtifactMaker:
             dtype = "bfloat16"  # The ranges follow from the encoder, which we have not run.
         converted = convert(analysis.model, self.ranges, dtype, ids, cache)
         model = restate_int4(converted.model) if backend == host.TENSORRT else converted.model
+        model = sum_in_float32(model)
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
             bind_plugins(model, analysis.ops, analysis.layout)
             graphs = [model]
         else:
             graphs = self._split(model)
+        costs: list[PlanCost | None] = []
+
+        def on_plan(cost: PlanCost | None) -> None:
+            costs.append(cost)
+            advance()
+
         # Beside the bundle, since the system's temporary folder is often small or in memory.
         with (
             self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)) as advance,
@@ -65,7 +73,7 @@ class ArtifactMaker:
                 backend,
                 self.folder,
                 shape_values=self.options.shape_values,
-                on_plan=advance,
+                on_plan=on_plan,
             )
         gpu = host.current_gpu() if backend == host.TENSORRT else None
         return Artifact(
@@ -74,6 +82,7 @@ class ArtifactMaker:
             attention_dtype=converted.attention_dtype,
             tensorrt_version=load_library(backend).version,
             gpu=gpu.arch if gpu else None,
+            cost=total_cost(costs, analysis.profiles, analysis.ops),
         )
 
     def _split(self, model: ir.Model) -> list[ir.Model]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from clikart_builder.options import ShapeValues
+from clikart_builder.targets.cost import BuildLog, PlanCost, check_scratch
 from clikart_plugins.cuda import diskcache
 from clikart_trt.backends import host
 from clikart_trt.backends.host import BackendError
@@ -49,9 +50,9 @@ def build_plans(
     folder: Path,
     *,
     shape_values: ShapeValues | None = None,
-    on_plan: Callable[[], object] | None = None,
+    on_plan: Callable[[PlanCost | None], object] | None = None,
 ) -> list[str]:
-    """Writes one plan for each graph under `folder / backend`, calling `on_plan` after each.
+    """Writes one plan for each graph under `folder / backend`, and gives `on_plan` its cost.
 
     Every plan gets all the profiles, in order. Its inputs take their ranges from `Profile.dims`,
     by the names of their dimensions. The precision is the graph's own.
@@ -63,17 +64,22 @@ def build_plans(
         files = [f"{backend}/model.plan"]
     (folder / backend).mkdir(parents=True, exist_ok=True)
 
-    def build(graph: Path, file: str) -> None:
-        _build_plan(library, graph, folder / file, profiles, shape_values or {})
+    def build(graph: Path, file: str) -> PlanCost | None:
+        log = BuildLog()
+        with library.listening(log.read):
+            _build_plan(library, graph, folder / file, profiles, shape_values or {})
+        if cost := log.cost(len(profiles)):
+            check_scratch(cost, profiles, backend)
+        return cost
 
     # Full TensorRT times kernels on the GPU, where a second build would disturb the first.
     workers = 1
     if backend == host.RTX:
         workers = max(1, min(os.cpu_count() or 1, len(graphs) // PIECES_PER_BUILD))
     with ThreadPoolExecutor(workers) as threads:
-        for _ in (threads.map if workers > 1 else map)(build, graphs, files):
+        for cost in (threads.map if workers > 1 else map)(build, graphs, files):
             if on_plan is not None:
-                on_plan()
+                on_plan(cost)
     return files
 
 
@@ -93,6 +99,7 @@ def _build_plan(
     config.clear_flag(trt.BuilderFlag.TF32)
     # The layers share the attention kernels' scratch memory, so they must run one at a time.
     config.max_aux_streams = 0
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # The log then lists kernels.
     if library.backend == host.RTX:
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or no CUDA graph captures it.
         config.num_compute_capabilities = len(host.RTX_TARGETS)

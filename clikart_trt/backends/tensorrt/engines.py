@@ -166,6 +166,8 @@ class Context:
         self._plan, self._shared = plan, shared
         if self._context is None:
             raise library.failure("create an execution context")
+        # Plans are built with DETAILED verbosity, whose NVTX ranges would slow every enqueue.
+        self._context.nvtx_verbosity = library.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         if profile:  # A new context is on profile 0.
             try:
                 self._context.set_optimization_profile_async(profile, shared.stream())

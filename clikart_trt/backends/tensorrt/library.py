@@ -2,7 +2,10 @@
 
 import logging
 import re
+import threading
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -29,15 +32,27 @@ class Library:
         self.trt = trt
         self.version: str = trt.__version__
         self._errors: deque[str] = deque(maxlen=64)
-        errors = self._errors
+        self._thread = threading.local()
+        errors, thread = self._errors, self._thread
 
         class Logger(trt.ILogger):
             def log(self, severity: Any, message: str) -> None:
                 log.debug("%s: %s", severity.name, message)
                 if severity in (trt.ILogger.Severity.ERROR, trt.ILogger.Severity.INTERNAL_ERROR):
                     errors.append(message)
+                elif listener := getattr(thread, "listener", None):
+                    listener(message)
 
         self.logger = Logger()
+
+    @contextmanager
+    def listening(self, listener: Callable[[str], None]) -> Iterator[None]:
+        """Gives `listener` what this thread's calls log, errors aside. Builds share the logger."""
+        self._thread.listener = listener
+        try:
+            yield
+        finally:
+            self._thread.listener = None
 
     def forget_errors(self) -> None:
         """Starts a piece of work, so that its failure is not blamed on an older error."""

@@ -51,6 +51,16 @@ class Op:
         """Types may be any library's. By default, the first input's."""
         return [types[0]] * len(cls.outputs)
 
+    @property
+    def decode_launches(self) -> int:
+        """The kernels that it launches in a decode step."""
+        return 1
+
+    @property
+    def weight_bytes(self) -> int:
+        """The GPU memory of the weights that it owns, which are in no plan."""
+        return 0
+
     def state(self, layout: CacheLayout) -> LayerSpec | int | None:
         """What it keeps for a sequence, or the index of the earlier op whose state it reads."""
         return None

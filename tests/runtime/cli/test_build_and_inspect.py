@@ -5,11 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from inspect import signature
+from dataclasses import fields
 
 import pytest
 
 import clikart_builder
+from clikart_builder.options import BuildOptions
 from clikart_trt import KVSpecOptions
 from clikart_trt.bundle import Bundle
 from tests.support import cli
@@ -20,7 +21,7 @@ from tests.support.models import tiny_bundle, tiny_model
 def built_with(monkeypatch):
     """The keyword arguments that `build` gets for some flags."""
     calls = []
-    names = signature(clikart_builder.build).parameters.keys()
+    names = {option.name for option in fields(BuildOptions)}
     monkeypatch.setattr(clikart_builder, "build", lambda *_, **options: calls.append(options))
 
     def run(*flags):
@@ -47,7 +48,7 @@ def test_help_imports_nothing_heavy():
 
 def test_build_has_a_flag_for_every_option(built_with):
     given = built_with("--past-len", "9").keys() | built_with("--batch", "2").keys()
-    assert given == built_with.names - {"model", "out"}
+    assert given == built_with.names
 
 
 def test_ranges_pair_up(built_with):
@@ -99,6 +100,23 @@ def test_a_model_and_its_bundle_are_described_alike():
     assert [layer["window"] for layer in model["layers"]] == [24, None]
     assert model["kv_bytes_per_token"]["16-bit"] == 2 * 2 * 2 * 32 * 2
     assert list(bundle["backends"]) == ["onnxruntime"]
+    assert bundle["cost"] == {}
+
+
+@pytest.mark.rtx
+def test_inspect_shows_what_the_plans_cost():
+    bundle = tiny_bundle(backend="tensorrt-rtx")
+    cost = Bundle.open(bundle).manifest.artifacts["tensorrt-rtx"].cost
+    assert json.loads(cli.run("inspect", bundle, "--json").out)["cost"] == {
+        "tensorrt-rtx": {
+            "weight_bytes": cost.weight_bytes,
+            "scratch_bytes": cost.scratch_bytes,
+            "kernels_per_step": cost.kernels_per_step,
+        }
+    }
+    row = f"{cost.weight_bytes / 1e3:.1f} kB {cost.scratch_bytes / 1e6:.1f} MB"
+    shown = " ".join(cli.run("inspect", bundle).out.split())
+    assert f"tensorrt-rtx {row} {cost.kernels_per_step}" in shown
 
 
 def test_inspect_explains_each_layer_and_keeps_names_as_text(tmp_path):

@@ -2,8 +2,8 @@
 
 It has only names that the real bindings have, and refuses what NVIDIA's headers forbid: shapes
 outside the profile, misaligned, freed or short buffers, and reshaping a captured context. It runs
-dense layers on onnxruntime or torch, and attention through the real plugin. What passes here has
-been checked against our reading of TensorRT, not against TensorRT.
+dense layers on onnxruntime or torch with their 16-bit rounding, and attention through the real
+plugin. What passes here has been checked against our reading of TensorRT, not against TensorRT.
 """
 
 from enum import IntEnum
@@ -19,7 +19,7 @@ from clikart_trt.bundle import Bundle
 from tests.shim import ShimAttention
 from tests.support.double import builder, memory, plugin_api, runtime
 
-GPU = host.Gpu("Test double", 89)
+GPU = host.Gpu("Test double", 89, 24 << 30)
 VERSION = "0.0.double"
 
 

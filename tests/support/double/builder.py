@@ -24,6 +24,7 @@ TYPE_NAMES = {
 BuilderFlag = IntEnum("BuilderFlag", "TF32")
 RtxBuilderFlag = IntEnum("BuilderFlag", "TF32 REQUIRE_USER_ALLOCATION")
 NetworkFlag = IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")
+Verbosity = IntEnum("ProfilingVerbosity", "LAYER_NAMES_ONLY DETAILED")
 
 
 def names(trt, rtx):
@@ -33,6 +34,7 @@ def names(trt, rtx):
         "IStreamWriter": type("IStreamWriter", (), {}),
         "NetworkDefinitionCreationFlag": NetworkFlag,
         "OnnxParser": lambda network, logger: OnnxParser(trt, network, rtx),
+        "ProfilingVerbosity": Verbosity,
     }
     if not rtx:
         found["init_libnvinfer_plugins"] = partial(_register_nvidias_plugins, trt)
@@ -181,6 +183,7 @@ class ITimingCache(Strict):
 
 class IBuilderConfig(Strict):
     max_aux_streams = -1
+    profiling_verbosity = Verbosity.LAYER_NAMES_ONLY
 
     def __init__(self):
         self._flags, self._profiles, self._timings = {"TF32"}, [], None
@@ -242,6 +245,7 @@ class Builder(Strict):
                 return fail(self._logger, str(error))
         if config._timings is not None:
             config._timings._entries.add(model.graph.name)
+        _log_cost(self._logger, model, config)
         plan = SimpleNamespace(
             model=model.SerializeToString(),
             profiles=[(profile._shapes, profile._values) for profile in config._profiles],
@@ -250,6 +254,25 @@ class Builder(Strict):
         )
         serialized = MAGIC + pickle.dumps(plan)
         return writer.write(serialized) == len(serialized)
+
+
+def scratch_bytes(model):
+    return 1000 * len(model.graph.node)
+
+
+def _log_cost(logger, model, config):
+    """In TensorRT's words, with one kernel for each node."""
+    layers = ["Layers:"]
+    for profile in range(len(config._profiles)):
+        logger.log(logger.Severity.INFO, f"Total Activation Memory: {scratch_bytes(model)} bytes")
+        mark = f" [profile {profile}]" if profile else ""
+        for node in model.graph.node:
+            kind = "PluginV3" if is_plugin(node) else "kgen"
+            layers.append(f"Name: {node.name}{mark}, LayerType: {kind}, Inputs: []")
+    weights = sum(len(tensor.raw_data) for tensor in model.graph.initializer)
+    logger.log(logger.Severity.INFO, f"Total Weights Memory: {weights} bytes")
+    if config.profiling_verbosity == Verbosity.DETAILED:
+        logger.log(logger.Severity.VERBOSE, "\n".join(layers))
 
 
 def read_plan(serialized):

@@ -1,21 +1,30 @@
-"""Runs an ONNX graph in float32, in stages that end at its plugin nodes."""
+"""Runs an ONNX graph with its 16-bit rounding, in stages that end at its plugin nodes.
+
+Between stages, every float is a float32 that holds the rounded value.
+"""
 
 from itertools import groupby
 
 import numpy as np
-import onnx
-import onnxruntime as ort
+import onnx_ir as ir
 import torch
-from onnx import TensorProto, helper, numpy_helper
 
-HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
-# A stage made only of these runs on torch, where a CUDA graph can capture it.
+from clikart_builder.graph.edit import reads
+from clikart_builder.graph.evaluate import Evaluator
+from clikart_builder.precision.rounding import with_rounding
+
+FLOATS = {
+    ir.DataType.FLOAT: torch.float32,
+    ir.DataType.FLOAT16: torch.float16,
+    ir.DataType.BFLOAT16: torch.bfloat16,
+}
+# A stage made only of these runs on torch, where a real CUDA graph can capture it.
 TORCH_OPS = {
     "Add": torch.add,
-    "Cast": torch.Tensor.float,
-    "Gather": lambda data, indices: data.index_select(0, indices),
+    "Cast": lambda x, to: x.to(FLOATS[to]),
+    "Gather": lambda data, indices, axis=0: data.index_select(axis, indices),
     "MatMul": torch.matmul,
-    "Reshape": torch.reshape,
+    "Reshape": lambda x, shape, allowzero=0: x.reshape(shape),
 }
 
 
@@ -23,32 +32,42 @@ def is_plugin(node):
     return node.domain not in ("", "ai.onnx")
 
 
-def stages(model, device):
-    """`Dense` stages, with the plugin nodes between them."""
-    nodes = [_widened(node) for node in model.graph.node]
-    weights = {tensor.name: _widened_tensor(tensor) for tensor in model.graph.initializer}
+def stages(proto, device):
+    """`Dense` stages, with the plugin nodes of `proto` between them."""
+    model = ir.from_proto(proto)
+    for value in model.graph.initializers.values():  # or each run would parse them again
+        value.const_value = ir.Tensor(value.const_value.numpy(), value.const_value.dtype)
+    model = with_rounding(model)
+    plugins = {node.output[0]: node for node in proto.graph.node if is_plugin(node)}
     found = []
-    for plugins, group in groupby(nodes, is_plugin):
-        run = list(group)
-        found += run if plugins else [Dense(model, run, weights, device)]
+    for are_plugins, group in groupby(model.graph, is_plugin):
+        if are_plugins:
+            found += [plugins[node.outputs[0].name] for node in group]
+        else:
+            found.append(Dense(list(group), model.opset_imports, device))
     return found
 
 
 class Dense:
-    def __init__(self, model, nodes, weights, device):
-        made = {name for node in nodes for name in node.output if name}
-        read = {name for node in nodes for name in node.input if name}
-        own = {tuple(node.output) for node in nodes}
-        elsewhere = [n.input for n in model.graph.node if tuple(n.output) not in own]
-        wanted = {tensor.name for tensor in model.graph.output}.union(*elsewhere)
-        self.outputs = sorted(made & wanted)
-        self.inputs = sorted(read - made - weights.keys())
-        self.capturable = all(node.op_type in TORCH_OPS for node in nodes)
-        self._nodes, self._opsets, self._device = nodes, model.opset_import, device
-        self._weights = [weights[name] for name in sorted(read & weights.keys())]
-        self._session = None
-        if self.capturable:
-            arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in self._weights}
+    def __init__(self, nodes, opsets, device):
+        own = set(nodes)
+        read = dict.fromkeys(v for node in nodes for v in reads(node) if v.producer() not in own)
+        self._inputs = [value for value in read if value.const_value is None]
+        self._outputs = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value.is_graph_output() or not own.issuperset(value.consumers())
+        ]
+        self._nodes, self._opsets, self._device, self._evaluate = nodes, opsets, device, None
+        self._on_torch = all(
+            node.op_type in TORCH_OPS and node.attributes.get_int("to", 1) in FLOATS
+            for node in nodes
+        )
+        # An imitated capture records Python calls, so it holds onnxruntime's too.
+        self.capturable = self._on_torch or device == "cpu"
+        if self._on_torch:
+            arrays = {v.name: v.const_value.numpy() for v in read if v.const_value is not None}
             self._operands = {
                 name: x.tolist() if x.dtype == np.int64 else torch.tensor(x, device=device)
                 for name, x in arrays.items()
@@ -56,50 +75,23 @@ class Dense:
 
     def on_host(self, values):
         """NumPy arrays in and out, on onnxruntime."""
-        if self._session is None:
-            inputs = [
-                helper.make_tensor_value_info(
-                    name,
-                    helper.np_dtype_to_tensor_dtype(values[name].dtype),
-                    [None] * values[name].ndim,
+        feeds = {value: values[value.name] for value in self._inputs}
+        if self._evaluate is None:
+            for value, array in feeds.items():
+                value.dtype, value.shape = (
+                    ir.DataType.from_numpy(array.dtype),
+                    ir.Shape(array.shape),
                 )
-                for name in self.inputs
-            ]
-            outputs = [onnx.ValueInfoProto(name=name) for name in self.outputs]
-            graph = helper.make_graph(self._nodes, "stage", inputs, outputs, self._weights)
-            model = helper.make_model(graph, opset_imports=self._opsets, ir_version=10)
-            options = ort.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = 1, 4
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            self._session = ort.InferenceSession(
-                model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-            )
-        results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
-        return dict(zip(self.outputs, results, strict=True))
+            self._evaluate = Evaluator(self._inputs, self._outputs, self._opsets)
+        return {value.name: array for value, array in self._evaluate(feeds).items()}
 
     def on_device(self, values):
-        if not self.capturable:
-            results = self.on_host({name: values[name].cpu().numpy() for name in self.inputs})
+        if not self._on_torch:
+            results = self.on_host({v.name: values[v.name].cpu().numpy() for v in self._inputs})
             return {name: torch.tensor(x, device=self._device) for name, x in results.items()}
         values = values | self._operands
         for node in self._nodes:
-            values[node.output[0]] = TORCH_OPS[node.op_type](*(values[n] for n in node.input))
-        return {name: values[name] for name in self.outputs}
-
-
-def _widened(original):
-    """onnxruntime has few 16-bit kernels on the CPU."""
-    node = onnx.NodeProto()
-    node.CopyFrom(original)
-    for attribute in node.attribute:
-        if attribute.name in ("to", "output_dtype") and attribute.i in HALVES:
-            attribute.i = TensorProto.FLOAT
-        elif attribute.HasField("t"):
-            attribute.t.CopyFrom(_widened_tensor(attribute.t))
-    return node
-
-
-def _widened_tensor(tensor):
-    if tensor.data_type not in HALVES:
-        return tensor
-    return numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+            operands = (values[value.name] for value in node.inputs)
+            attributes = {name: a.value for name, a in node.attributes.items()}
+            values[node.outputs[0].name] = TORCH_OPS[node.op_type](*operands, **attributes)
+        return {value.name: values[value.name] for value in self._outputs}

@@ -10,7 +10,14 @@ import torch
 
 from clikart_trt.backends.tensorrt.engines import DTYPES
 from tests.support.double import dense, memory, plugin_api
-from tests.support.double.builder import ITensor, Strict, fail, lacks_nvidias_plugins, read_plan
+from tests.support.double.builder import (
+    ITensor,
+    Strict,
+    fail,
+    lacks_nvidias_plugins,
+    read_plan,
+    scratch_bytes,
+)
 
 DEVICE = "cpu"
 Allocation = IntEnum("ExecutionContextAllocationStrategy", "STATIC USER_MANAGED")
@@ -93,7 +100,7 @@ class ICudaEngine(Strict):
             if node.op_type == "TensorScatter" and {*node.output, node.input[0]} <= {*self._tensors}
         }
         self.num_io_tensors = len(self._tensors)
-        self.device_memory_size_v2 = 1000 * len(model.graph.node)
+        self.device_memory_size_v2 = scratch_bytes(model)
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -143,6 +150,8 @@ def _widened(tensor):
 
 
 class IExecutionContext(Strict):
+    nvtx_verbosity = None
+
     def __init__(self, engine, config):
         self._engine, self._config = engine, config
         self._fail = partial(fail, engine._runtime._logger)

@@ -55,6 +55,11 @@ class AttentionParams(Op):
         unpadded = None if key_dim == value_dim == size else (key_dim, value_dim)
         return cls(heads=heads, kv_heads=kv_heads, head_dim=size, scale=1.0, unpadded=unpadded)
 
+    @property
+    def decode_launches(self) -> int:
+        """Keys are appended apart where a KV head's queries can exceed a tile's 64 rows."""
+        return 1 if self.heads // self.kv_heads <= 64 else 2
+
     def state(self, layout: CacheLayout) -> LayerSpec:
         return LayerSpec(
             kv_heads=self.kv_heads,
