@@ -159,7 +159,7 @@ class Loop:
                 try:
                     self._report(arrival, flight.sampled)
                 except Exception as error:  # its logits or its text: no reason to end the others
-                    self._abort(arrival.sample.request, "error", _as_step_error(error))
+                    self._abort(arrival[0].request, "error", _as_step_error(error))
 
     def _report(self, arrival: Arrival, sampled: Sampled) -> None:
         sample, tokens, rows = arrival

@@ -27,7 +27,8 @@ class Sampled:
 
     def __init__(self, tokens: torch.Tensor, peaks: torch.Tensor, *logprobs: torch.Tensor) -> None:
         self._tensors = [
-            tensor.to("cpu", non_blocking=True) for tensor in (tokens, peaks, *logprobs)
+            tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
+            for tensor in (tokens, peaks, *logprobs)
         ]
         self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
@@ -79,7 +80,7 @@ class Sampler:
     def sample(self, logits: torch.Tensor, entries: np.ndarray, positions: np.ndarray) -> Sampled:
         """Picks the token at each of these positions from `[N, vocab]` logits, and keeps it."""
         logprobs: tuple[torch.Tensor, ...] = ()
-        if self._plain[entries].all():
+        if np.count_nonzero(self._plain[entries]) == len(entries):  # quicker than `all`
             peak, tokens = _best(logits)
         else:
             settings = self._settings[entries]

@@ -49,12 +49,8 @@ class Schedule(NamedTuple):
     """Entry, start and ids of each run of tokens that the device does not have yet."""
 
 
-class Arrival(NamedTuple):
-    sample: Sample
-    tokens: list[int]
-    """Those that the sample has not taken yet."""
-    rows: list[int]
-    """Its rows of this step's logits."""
+Arrival = tuple[Sample, list[int], list[int]]
+"""A sample, the tokens that it has not taken yet, and its rows of the step's logits."""
 
 
 class Scheduler:
@@ -133,8 +129,9 @@ class Scheduler:
         drafted = self._draft(entries, counts, written) if self._drafting else None
         counts = counts if drafted is None else drafted
         while len(entries):
+            handles = self._handle[entries]
             try:
-                step = runner.prepare(self._handle[entries], counts)
+                step = runner.prepare(handles, counts)
             except CacheFullError:  # so nothing was admitted or drafted: both ask first
                 youngest = self._samples[int(self._running[-1])]
                 self.withdraw(youngest)
@@ -144,13 +141,14 @@ class Scheduler:
                     self._refused = (youngest, self._cache.free_bytes)
                 entries, counts = self._continue()
                 continue
-            token_entries, positions = entries.repeat(counts), step.positions
+            token_entries, ahead = entries.repeat(counts), step.positions.astype(np.int64) + 1
             # A sequence's newest token predicts the next, and so does each draft after it.
-            rows = (positions >= self._known[token_entries] - 1).nonzero()[0]
-            owners = token_entries[rows]
-            expected = Expected(
-                owners, self._handle[owners], positions[rows] + 1, drafted is not None
-            )
+            rows = (ahead >= self._known[token_entries]).nonzero()[0]
+            if len(rows) == len(ahead) == len(entries):  # all are decoding
+                expected = Expected(entries, handles, ahead, False)
+            else:
+                owners = token_entries[rows]
+                expected = Expected(owners, self._handle[owners], ahead[rows], drafted is not None)
             rows = rows.astype(np.int32)
             return Schedule(step, entries, counts, token_entries, rows, expected, admitted, written)
         if self._waiting and self._refused and not len(self._running):
@@ -174,8 +172,8 @@ class Scheduler:
         """Notes a launched step. A sequence that it took to its end has one more token coming."""
         entries = schedule.entries
         self._last_fed = (schedule.token_entries, schedule.step.positions)
-        self._fed[entries] += schedule.counts
-        self._known[entries] += self._fed[entries] >= self._known[entries]
+        fed, known = self._fed[entries] + schedule.counts, self._known[entries]
+        self._fed[entries], self._known[entries] = fed, known + (fed >= known)
         for sample in self._leaders[::-1]:
             if self._fed[sample.entry] >= len(sample.request.prompt):
                 self._leaders.remove(sample)
@@ -195,7 +193,8 @@ class Scheduler:
             counters.drafted_tokens += len(stands) - sequences
             counters.accepted_tokens += int(stands.sum()) - sequences
         rows = stands.nonzero()[0]
-        entries, positions, tokens = entries[rows], positions[rows], tokens[rows]
+        if len(rows) < len(stands):
+            entries, positions, tokens = entries[rows], positions[rows], tokens[rows]
         counters.generated_tokens += len(rows)
         self._tokens[entries, positions] = tokens
         ends = positions + 1
@@ -208,16 +207,18 @@ class Scheduler:
         else:
             self._arrived[entries] = ends
 
-        notable = self._watched[entries] | (self._noticed[tokens] > 0)
-        notable |= ends == self._limit[entries]
+        ending = self._noticed[tokens].astype(bool) | (ends == self._limit[entries])
+        notable = (self._watched[entries] | ending).nonzero()[0]
+        if not len(notable):
+            return []
         arrivals: dict[int, Arrival] = {}
         for entry, row in zip(entries[notable].tolist(), rows[notable].tolist(), strict=True):
             if entry in arrivals:
-                arrivals[entry].rows.append(row)
+                arrivals[entry][2].append(row)
             else:
                 sample = self._samples[entry]
                 unseen = self._tokens[entry, sample.length : self._arrived[entry]].tolist()
-                arrivals[entry] = Arrival(sample, unseen, [row])
+                arrivals[entry] = (sample, unseen, [row])
         return list(arrivals.values())
 
     def withdraw(self, sample: Sample) -> bool:
@@ -256,7 +257,7 @@ class Scheduler:
         """One token for each running sequence, and the rest of the budget to the oldest prompts."""
         entries = self._running[self._known[self._running] < self._limit[self._running]]
         more = self._known[entries] - self._fed[entries] - 1
-        if more.any():
+        if np.count_nonzero(more):
             spare = max(self._max_tokens - len(entries), 0)
             more = np.diff(np.minimum(np.cumsum(more), spare), prepend=0)
         return entries, more + 1
