@@ -117,7 +117,7 @@ def _open_concat(
     if name == host.CPU:
         from clikart_trt.backends.onnxruntime import Session
 
-        session = Session(bundle.file(manifest.artifacts[name].files[0]))
+        session = Session(bundle, manifest.artifacts[name].files[0])
         cache = ConcatCache(manifest, dtype, device, bucketed=False)
         backend = ConcatBackend(lambda t, *_: session.fill(t), cache, manifest.signature, set())
         return cache, backend

@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from clikart_plugins.errors import ClikartError
+from clikart_trt.backends import host
 from clikart_trt.backends.base import Backend
 from clikart_trt.backends.choice import choose_backend
 from clikart_trt.bundle import Bundle
 from clikart_trt.cache import Cache
+from clikart_trt.check.first_load import check_once
 from clikart_trt.generation import Completion, Delta, Engine, SamplingParams
 from clikart_trt.generation.engine import LanguageModel
 from clikart_trt.generation.prompts import Prompt, as_prompts, checked_token_ids
@@ -66,19 +68,21 @@ class Runtime(LanguageModel):
         kv_dtype: str | torch.dtype | None = None,
         cuda_graphs: bool = True,
         attention: MakeExecutor | None = None,
+        check: bool = True,
         **cache_options: Any,
     ) -> Runtime:
         """Loads a bundle. `backend_name` says which backend "auto" took.
 
         `kv_dtype` is the cache's type, such as "fp8". `cache_options` go to `KVCache`: its size as
         `memory_bytes`, `memory_fraction` or `num_blocks`, and `prefix_reuse`. `attention` replaces
-        the backend's attention class.
+        the backend's attention class. With `check`, a bundle's first load on a device must give
+        its source's answers.
         """
         bundle = path if isinstance(path, Bundle) else Bundle.open(path)
         name, manifest = choose_backend(bundle, backend), bundle.manifest
         parts = open_bundle(bundle, name, kv_dtype, cuda_graphs, attention, cache_options)
         log.info("Loaded %s on the %s backend", bundle.path, name)
-        return cls(
+        runtime = cls(
             *parts,
             limits=manifest.limits,
             vocab=manifest.signature.vocab,
@@ -86,6 +90,10 @@ class Runtime(LanguageModel):
             eos_token_ids=manifest.eos_token_ids,
             bundle=bundle,
         )
+        if check:
+            replays = cuda_graphs and name != host.CPU
+            check_once(runtime, bundle, name, replays=replays, remember=attention is None)
+        return runtime
 
     def step(
         self,

@@ -4,20 +4,25 @@ import os
 from typing import Any
 
 from clikart_builder.decoder.load import load_decoder
+from clikart_builder.decoder.oracle import encoder_noise
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
+from clikart_builder.precision.samples import sample_sequences
 from clikart_builder.progress import Progress
 from clikart_builder.sources.find import fingerprint, resolve
 from clikart_builder.targets.artifacts import ArtifactMaker
 from clikart_builder.targets.plans import backends_for_host
-from clikart_builder.verification.compare import verify_bundle
+from clikart_builder.verification.compare import compare
 from clikart_builder.verification.oracles import oracle_for
 from clikart_plugins.errors import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.bundle import Bundle, BundleWriter
 from clikart_trt.bundle.manifest import Manifest
+from clikart_trt.check import probe
+from clikart_trt.check.answers import at_rows, lengths_of
+from clikart_trt.check.schedule import schedule
 from clikart_trt.specs import KVSpecOptions, ShapeProfile
 
 _TOKENIZER = "tokenizer"
@@ -49,13 +54,19 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         for op in analysis.ops if backends != [host.CPU] else ():
             op.check_supported()
         show.estimate(analysis, options.dtype)
-        has_tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
+        tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
+        with show.stage("Run the source"):
+            samples = _run_source(analysis, tokenizer)
+            thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
+            thin.write(writer.folder / probe.FILE)
         with show.stage("Check the rewrite and measure ranges"):
-            calibration = calibrate(analysis)
-        maker = ArtifactMaker(analysis, calibration.ranges, options, writer.folder, show)
+            calibration = calibrate(analysis, samples.tokens, samples.answers)
+        maker = ArtifactMaker(analysis, calibration.ranges, samples, options, writer.folder, show)
         manifest = Manifest(
             source=source.name,
-            fingerprint=fingerprint(analysis.decoder.files),
+            fingerprint=fingerprint(
+                analysis.decoder.files, analysis.ops if analysis.amended else ()
+            ),
             build_options=options.flags(analysis.kv),
             layout=analysis.layout,
             kv=analysis.kv,
@@ -66,25 +77,35 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             amended=analysis.amended,
             mixes_tokens=calibration.mixes_tokens,
             kv_amax=calibration.kv_amax,
+            fp8_rounding=calibration.fp8_rounding,
+            probe=probe.FILE,
             artifacts={name: maker.make(name) for name in backends},
-            tokenizer=_TOKENIZER if has_tokenizer else None,
+            tokenizer=_TOKENIZER if tokenizer is not None else None,
             eos_token_ids=source.eos_token_ids,
         )
         bundle = writer.seal(manifest)
         for name in backends if options.verify else ():
-            _verify(bundle, analysis, name, show)
+            _verify(bundle, samples, name, show)
     show.say(f"Wrote {bundle.path}")
     return bundle
 
 
-def _verify(bundle: Bundle, analysis: Analysis, backend: str, show: Progress) -> None:
+def _run_source(analysis: Analysis, tokenizer: Any) -> probe.Probe:
+    """Once, for calibration, for the rounding, for the build's own check and for the bundle's."""
+    signature, needed = analysis.signature, lengths_of(schedule(analysis, quick=True))
+    tokens = sample_sequences(tokenizer, signature.vocab, needed, analysis.limits.max_seq_len)
+    answers = oracle_for(analysis.decoder, analysis).run(tokens)
+    return probe.Probe(tokens, answers, encoder_noise(signature))
+
+
+def _verify(bundle: Bundle, samples: probe.Probe, backend: str, show: Progress) -> None:
     if obstacle := host.obstacle(backend):
-        show.say(f"Not run on {backend}. {obstacle} Run `clikart-trt verify` where it runs.")
+        show.say(f"Not run on {backend}. {obstacle} Its first load there checks it.")
         return
     with show.stage(f"Compare {backend} with the source"):
-        report = verify_bundle(
-            bundle, oracle_for(analysis.decoder, bundle.manifest), backend=backend, quick=True
-        )
+        rounds = schedule(bundle.manifest, quick=True)
+        expected = at_rows(samples.answers, rounds)
+        report = compare(bundle, rounds, samples.tokens, expected, backend=backend)
     if not report.passed:
         raise ClikartError(
             f"On {backend} the bundle differs from the source, so it was not written.\n{report}"

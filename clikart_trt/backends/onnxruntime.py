@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
+import numpy as np
 import onnxruntime as ort
 import torch
 
@@ -70,8 +71,20 @@ def _no_spinning_torch_threads() -> Iterator[None]:
 class Session:
     """One ONNX graph on the CPU."""
 
-    def __init__(self, path: Path) -> None:
-        self._session = ort.InferenceSession(path, _options(), providers=["CPUExecutionProvider"])
+    def __init__(self, bundle: Bundle, name: str) -> None:
+        options, data = _options(), [n for n in [f"{name}.data"] if n in bundle.manifest.files]
+        with bundle.reading(name, *data):
+            # Given a path, onnxruntime would go on reading the weights from the file.
+            weights = [
+                np.memmap(bundle.file(n), mode="r") for n in data if bundle.manifest.files[n].size
+            ]
+            if weights:
+                files = [PurePosixPath(n).name for n in data]
+                options.add_external_initializers_from_files_in_memory(
+                    files, weights, list(map(len, weights))
+                )
+            graph = bundle.file(name).read_bytes()
+            self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self.inputs = [tensor.name for tensor in self._session.get_inputs()]
         self.outputs = [tensor.name for tensor in self._session.get_outputs()]
 
@@ -97,7 +110,7 @@ class OnnxRuntimeBackend(Backend):
         program = bundle.manifest.artifacts["onnxruntime"].program
         stages = load_stages(
             program,
-            lambda file: Session(bundle.file(file)),
+            lambda file: Session(bundle, file),
             executors,
             lambda name, shape, dtype: torch.empty(shape, dtype=dtype),
         )

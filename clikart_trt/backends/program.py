@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Protocol
 
 import torch
 
+from clikart_plugins.errors import ClikartError
+
 if TYPE_CHECKING:
     from clikart_plugins.ops.executors import Executors
     from clikart_trt.bundle.program import OpCall, Program
@@ -47,10 +49,17 @@ def load_stages(
     program: Program, graph: Callable[[str], Stage], executors: Executors, allocate: Allocate
 ) -> list[Stage]:
     """`graph` gives the stage that runs a file."""
-    return [
-        graph(stage) if isinstance(stage, str) else OpStage(stage, executors, allocate)
-        for stage in program.stages
-    ]
+    stages, made = [], set(program.inputs)
+    for entry in program.stages:
+        stage = graph(entry) if isinstance(entry, str) else OpStage(entry, executors, allocate)
+        if missing := [name for name in stage.inputs if name not in made]:
+            raise ClikartError(
+                f"The bundle's graphs are not in the order of its program: nothing makes "
+                f"{missing[0]} before it is read. Build the bundle again."
+            )
+        made.update(stage.outputs)
+        stages.append(stage)
+    return stages
 
 
 def last_uses(stages: Sequence[Stage]) -> list[list[str]]:

@@ -5,21 +5,30 @@ from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from clikart_plugins.ops import AnyOp
-from clikart_trt.bundle.manifest import FORMAT_VERSION, Manifest, ManifestError, make_program
+from clikart_trt.bundle.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    ManifestError,
+    checksum_of,
+    make_program,
+)
 from clikart_trt.bundle.signature import Signature
 
 T = TypeVar("T")
 
 
 def read_manifest(text: str | bytes) -> Manifest:
-    """Checks its version, its fields' types and its paths."""
+    """Checks its version, its fields' types, its paths and its checksum."""
     try:
         data = json.loads(text)
     except ValueError as error:
         raise ManifestError(f"it is not valid JSON ({error})") from None
     if not isinstance(data, dict) or "format_version" not in data:
         raise ManifestError("it has no format_version")
-    if data["format_version"] == 1:
+    stated = data.pop("checksum", None)
+    intact = stated == checksum_of(data)
+    if data["format_version"] == 1 and stated is None:
+        intact = True  # That format has no checksum.
         try:
             _from_version_1(data)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -31,6 +40,11 @@ def read_manifest(text: str | bytes) -> Manifest:
         )
     manifest = _typed(Manifest, data, "manifest")
     manifest.check_paths()
+    if not intact:
+        raise ManifestError(
+            "its checksum is wrong, so it was edited or damaged. Copy the bundle again, or build "
+            "it again"
+        )
     return manifest
 
 

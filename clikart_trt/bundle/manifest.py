@@ -4,6 +4,9 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import PureWindowsPath
+from typing import Any
+
+import xxhash
 
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp
@@ -32,6 +35,15 @@ class Cost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rounding:
+    """How far rounding moved the tokens' logits at build, as shares of the largest logit."""
+
+    largest: float
+    typical: float
+    """The upper quartile."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Artifact:
     """What one backend runs."""
 
@@ -44,6 +56,8 @@ class Artifact:
     """What the plans are tied to, such as "sm_90". None where they run on any supported GPU."""
     cost: Cost | None = None
     """None on the CPU, and in a bundle of format 1."""
+    rounding: Rounding | None = None
+    """Of this backend's graph, run on the CPU. Likewise."""
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -63,7 +77,7 @@ class Manifest:
     source: str
     """The Hugging Face id or absolute path that was built."""
     fingerprint: str
-    """Identifies the source's graph and weights, whatever the backend and precision."""
+    """Identifies all that decides the keys and values, but for the backend's rounding."""
     build_options: tuple[str, ...] = ()
     """The `clikart-trt build` flags that make this bundle again."""
     layout: Layout
@@ -80,6 +94,10 @@ class Manifest:
     """Batching or padding would change this concat graph's results, so sequences run alone."""
     kv_amax: tuple[tuple[float, float], ...] = ()
     """Each layer's largest measured |key| and |value|, from which FP8 scales come."""
+    fp8_rounding: Rounding | None = None
+    """Of an FP8 cache alone."""
+    probe: str | None = None
+    """The file with the source's answers, which the first load checks. None in format 1."""
     artifacts: dict[str, Artifact]
     """By backend: "tensorrt", "tensorrt-rtx" or "onnxruntime"."""
     tokenizer: str | None = None
@@ -91,9 +109,16 @@ class Manifest:
     def layers(self) -> list[LayerSpec]:
         return cache_layers(self.layout, self.signature, self.ops)
 
+    @property
+    def checksum(self) -> str:
+        return checksum_of(self._as_json())
+
     def to_json(self) -> str:
+        return json.dumps(self._as_json() | {"checksum": self.checksum}, indent=1) + "\n"
+
+    def _as_json(self) -> dict[str, Any]:
         # NumPy scalars reach here from measurements.
-        return json.dumps(asdict(self), indent=1, default=lambda scalar: scalar.item()) + "\n"
+        return json.loads(json.dumps(asdict(self), default=lambda scalar: scalar.item()))
 
     def check_paths(self) -> None:
         for name in [*self.files, *([self.tokenizer] if self.tokenizer else [])]:
@@ -105,6 +130,11 @@ class Manifest:
             for name in artifact.files:
                 if name not in self.files:
                     raise ManifestError(f"it has no size and hash for {backend}'s file {name!r}")
+
+
+def checksum_of(data: dict[str, Any]) -> str:
+    """Of the values, so that other spacing or line ends do not matter."""
+    return xxhash.xxh128_hexdigest(json.dumps(data, sort_keys=True).encode())
 
 
 def cache_layers(layout: Layout, signature: Signature, ops: Sequence[Op]) -> list[LayerSpec]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from hashlib import file_digest
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -33,7 +35,8 @@ class Bundle:
         """`intact` names the files whose hashes need no checking."""
         self.path = path
         self.manifest = manifest
-        self._intact = set(intact)
+        self._intact = {name: _stamp(path / name) for name in intact}
+        """What each file was like when its hash was right."""
 
     def __repr__(self) -> str:
         return f"Bundle.open({str(self.path)!r})"
@@ -74,10 +77,24 @@ class Bundle:
         """
         if relative not in self.manifest.files:
             raise self._damaged(relative, "is not in the manifest")
-        if relative not in self._intact:
+        if not self._is_intact(relative):
             folder = PurePosixPath(relative).parent
             self._check([n for n in self.manifest.files if PurePosixPath(n).parent == folder])
         return self.path / relative
+
+    @contextmanager
+    def reading(self, *names: str) -> Iterator[None]:
+        """Checks these files, and raises if one changes before the block ends.
+
+        Whoever reads them must copy what they keep: a file may be overwritten at any later time.
+        """
+        for name in names:
+            self.file(name)
+        try:
+            yield
+        finally:
+            if changed := [name for name in names if not self._is_intact(name)]:
+                raise self._damaged(changed[0], "changed while it was being read")
 
     def check(self) -> None:
         """Checks the hash of every file, whichever backend it serves."""
@@ -90,29 +107,48 @@ class Bundle:
             return None
         from transformers import AutoTokenizer
 
-        self._check([n for n in self.manifest.files if PurePosixPath(n).is_relative_to(folder)])
-        return AutoTokenizer.from_pretrained(
-            self.path / folder, trust_remote_code=False, local_files_only=True
-        )
+        own = [name for name in self.manifest.files if PurePosixPath(name).is_relative_to(folder)]
+        with self.reading(*own), tempfile.TemporaryDirectory() as view:
+            # Only the listed files: a stray one beside them could change the tokenizer.
+            for name in own:
+                link = Path(view, PurePosixPath(name).relative_to(folder))
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(self.path / name)
+            return AutoTokenizer.from_pretrained(
+                view, trust_remote_code=False, local_files_only=True
+            )
+
+    def _is_intact(self, name: str) -> bool:
+        return name in self._intact and self._intact[name] == _stamp(self.path / name)
 
     def _check(self, names: list[str]) -> None:
         with ThreadPoolExecutor() as threads:
-            list(threads.map(self._check_one, [n for n in names if n not in self._intact]))
+            list(threads.map(self._check_one, [n for n in names if not self._is_intact(n)]))
 
     def _check_one(self, name: str) -> None:
+        stamp = _stamp(self.path / name)
         try:
             record = record_of(self.path / name)
         except OSError as error:
             raise self._damaged(name, f"cannot be read ({error.strerror})") from None
         if record != self.manifest.files[name]:
             raise self._damaged(name, "is damaged: its hash is not the manifest's")
-        self._intact.add(name)
+        self._intact[name] = stamp
 
     def _damaged(self, name: str, fault: str) -> BundleError:
         return BundleError(
             f"In the bundle {self.path}, {name} {fault}. "
             f"Copy the bundle again, or rebuild it: {self.rebuild_command}"
         )
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """It changes with any write, even one that restores the file's size and modification time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def record_of(path: Path) -> FileRecord:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -117,6 +118,20 @@ class Cache(ABC):
         """Building on a row's pending tokens says that their step ran."""
         if self._pending and self._pending.holds(row):
             self.commit()
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Sequences that begin and end inside the block leave no prefix, and no peak in `stats`."""
+        reuse, self.prefix_reuse = self.prefix_reuse, False
+        peak = self.stats().peak_bytes
+        try:
+            yield
+        finally:
+            self.prefix_reuse = reuse
+            self._set_peak(peak)
+
+    @abstractmethod
+    def _set_peak(self, size: int) -> None: ...
 
     # Out of the cache and back
 

@@ -361,6 +361,9 @@ class KVCache(Cache):
             **counts,
         )
 
+    def _set_peak(self, size: int) -> None:
+        self._allocator.peak_bytes = size
+
     def check_integrity(self) -> None:
         check_tables(self._tables, self._sequences.lengths)
 

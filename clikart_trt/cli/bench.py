@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from clikart_trt.cli.load_options import Backend, BundlePath, CacheGib, KVDtype, load
+from clikart_trt.cli.load_options import Backend, BundlePath, CacheGib, Check, KVDtype, load
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -26,6 +26,7 @@ def bench(
     backend: Backend = "auto",
     kv_dtype: KVDtype = "auto",
     cache_gib: CacheGib = None,
+    check: Check = True,
 ) -> None:
     """Measure a bundle's latency, throughput and cache memory."""
     from rich.console import Console
@@ -34,7 +35,7 @@ def bench(
 
     results: dict[str, Measurement] = {}
     with Console(stderr=True).status("Loading") as status:
-        runtime = load(bundle, backend, kv_dtype, cache_gib)
+        runtime = load(bundle, backend, kv_dtype, cache_gib, check)
         runtime.warm_up()
         for name in workload or WORKLOADS:
             status.update(f"Running workload {len(results) + 1}")

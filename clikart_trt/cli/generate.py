@@ -9,7 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from clikart_plugins.errors import ClikartError
-from clikart_trt.cli.load_options import Backend, BundlePath, CacheGib, KVDtype, Speculate, load
+from clikart_trt.cli.load_options import (
+    Backend,
+    BundlePath,
+    CacheGib,
+    Check,
+    KVDtype,
+    Speculate,
+    load,
+)
 
 
 def generate(
@@ -40,6 +48,7 @@ def generate(
     backend: Backend = "auto",
     kv_dtype: KVDtype = "auto",
     cache_gib: CacheGib = None,
+    check: Check = True,
 ) -> None:
     """Complete prompts with a bundle. A single prompt streams."""
     given: list[Any] = [*(prompt or ()), *map(_read, prompt_file or ())]
@@ -63,7 +72,7 @@ def generate(
         seed=seed,
         stop=stop or (),
     )
-    runtime = load(bundle, backend, kv_dtype, cache_gib)
+    runtime = load(bundle, backend, kv_dtype, cache_gib, check)
     print(f"Running on the {runtime.backend_name} backend.", file=sys.stderr)
     has_text = runtime.tokenizer is not None
     if len(prompts) == 1 and has_text and not as_json:

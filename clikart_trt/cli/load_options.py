@@ -17,13 +17,18 @@ CacheGib = Annotated[
         min=0, max=2**20, help="The cache's size. Default: a full batch, if there is room."
     ),
 ]
+Check = Annotated[
+    bool, typer.Option(help="At a first load on this device, compare with the source's answers.")
+]
 Speculate = Annotated[
     int, typer.Option(min=0, help="Tokens to draft per step from each sequence's own text.")
 ]
 
 
-def load(bundle: Path, backend: str, kv_dtype: str, cache_gib: float | None) -> "Runtime":
+def load(
+    bundle: Path, backend: str, kv_dtype: str, cache_gib: float | None, check: bool
+) -> "Runtime":
     from clikart_trt.runtime import Runtime
 
     size: dict[str, Any] = {} if cache_gib is None else {"memory_bytes": int(cache_gib * 2**30)}
-    return Runtime.load(bundle, backend=backend, kv_dtype=kv_dtype, **size)
+    return Runtime.load(bundle, backend=backend, kv_dtype=kv_dtype, check=check, **size)

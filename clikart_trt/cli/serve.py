@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from clikart_plugins.errors import ClikartError
-from clikart_trt.cli.load_options import Backend, BundlePath, CacheGib, KVDtype, Speculate, load
+from clikart_trt.cli.load_options import (
+    Backend,
+    BundlePath,
+    CacheGib,
+    Check,
+    KVDtype,
+    Speculate,
+    load,
+)
 from clikart_trt.server.options import ServerOptions
 
 
@@ -46,6 +54,7 @@ def serve(
     backend: Backend = "auto",
     kv_dtype: KVDtype = "auto",
     cache_gib: CacheGib = None,
+    check: Check = True,
 ) -> None:
     """Serve a bundle with an OpenAI-compatible API."""
     options = ServerOptions(
@@ -68,5 +77,5 @@ def serve(
     from clikart_trt.server import local
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    runtime = load(bundle, backend, kv_dtype, cache_gib)
+    runtime = load(bundle, backend, kv_dtype, cache_gib, check)
     local.serve(runtime, options, announce=lambda line: print(line, file=sys.stderr, flush=True))

@@ -38,7 +38,7 @@ def assert_logits(bundle, expected, atol=1e-3):
 
 def source_logits(path):
     oracle = Oracle(load_decoder(path))
-    return [oracle.run(row.tolist()).logits for row in TOKENS]
+    return [answer.logits for answer in oracle.run(TOKENS.tolist())]
 
 
 def transformers_logits(family, **config):

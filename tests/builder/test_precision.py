@@ -19,6 +19,7 @@ from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
 from clikart_builder.precision.convert import BFLOAT16, FLOAT16, convert, sum_in_float32
 from clikart_builder.precision.rounding import with_rounding
+from clikart_builder.precision.samples import sample_sequences
 from clikart_builder.sources.find import resolve
 from clikart_builder.targets.plans import build_plans
 from clikart_plugins.ops.attention.params import AttentionParams
@@ -32,18 +33,23 @@ KV = KVSpecOptions(2, 127)
 FLOAT32_SUMS = b"2"
 
 
+def ranges_of(analysis):
+    tokens = sample_sequences(None, analysis.signature.vocab, [], analysis.limits.max_seq_len)
+    return calibrate(analysis, tokens, Oracle(analysis.decoder).run(tokens)).ranges
+
+
 class Subject:
     def __init__(self, model):
         analysis = analyze(resolve(model), BuildOptions(kv=KV))
         self.packed = Packed(analysis.model, analysis.ops)
-        self.ranges = calibrate(analysis).ranges
+        self.ranges = ranges_of(analysis)
 
     def convert(self, dtype):
         return convert(self.packed.model, self.ranges, dtype, "input_ids")
 
     def logits(self, tokens, dtype=None):
         model = with_rounding(self.convert(dtype).model) if dtype else self.packed.model
-        return PackedRun(Packed(model, self.packed.ops)).run(tokens).logits
+        return PackedRun(Packed(model, self.packed.ops)).run([tokens])[0].logits
 
 
 def types_of(model, *op_types):
@@ -221,10 +227,12 @@ class TestRounding:
         analysis = analyze(resolve(tiny_model()), BuildOptions(kv=KV, layout="concat"))
         signature, tokens = analysis.signature, list(range(20))
         cache = [name for tensor in signature.kv for name in (tensor.name, tensor.present)]
-        ranges = calibrate(analysis).ranges
+        ranges = ranges_of(analysis)
         converted = convert(analysis.model, ranges, dtype.name.lower(), "input_ids", cache)
         model = with_rounding(sum_in_float32(converted.model))
-        answer, exact = (Oracle(analysis.decoder, m).run(tokens) for m in (model, analysis.model))
+        answer, exact = (
+            Oracle(analysis.decoder, m).run([tokens])[0] for m in (model, analysis.model)
+        )
         for keys in (*answer.keys, *answer.values):
             np.testing.assert_array_equal(keys, self.rounded(keys, dtype))
         assert 0 < abs(answer.logits - exact.logits).max() < (0.03 if dtype == FLOAT16 else 0.3)

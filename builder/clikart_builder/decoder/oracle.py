@@ -1,7 +1,7 @@
 """The source model's own answers, which every bundle is compared with."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -11,23 +11,12 @@ from clikart_builder.graph.edit import tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.signature import Input, Signature
-
-EncoderInputs = Mapping[str, np.ndarray]
-"""An encoder-decoder's cross-attention and encoder inputs by name, for a batch of one."""
-
-
-class Answer(NamedTuple):
-    """One whole sequence of n tokens, in float32."""
-
-    logits: np.ndarray
-    """`[n, vocab]`."""
-    keys: list[np.ndarray]
-    """Per layer, `[kv_heads, n, head_dim]`."""
-    values: list[np.ndarray]
+from clikart_trt.check.answers import Answer, EncoderInputs, Sequences
 
 
 class Reference(Protocol):
-    def run(self, tokens: Sequence[int], encoder: EncoderInputs | None = None) -> Answer: ...
+    def run(self, sequences: Sequences) -> list[Answer]:
+        """Each sequence whole and by itself. An encoder-decoder gets `encoder_noise`."""
 
 
 class Oracle:
@@ -51,7 +40,10 @@ class Oracle:
             model.graph.inputs, list(self._outputs.values()), model.opset_imports
         )
 
-    def run(self, tokens: Sequence[int], encoder: EncoderInputs | None = None) -> Answer:
+    def run(self, sequences: Sequences) -> list[Answer]:
+        return list(map(self._run, sequences))
+
+    def _run(self, tokens: Sequence[int]) -> Answer:
         signature = self._signature
         cached = sorted(signature.having("key", "value"), key=lambda tensor: tensor.layer or 0)
         batch, new = signature.having("ids")[0].dims
@@ -61,7 +53,6 @@ class Oracle:
         )
         ids[:, : len(tokens)] = tokens
         state = empty_state(signature, *ids.shape)
-        state |= {name: array.repeat(len(ids), axis=0) for name, array in (encoder or {}).items()}
         logits = []
         for past in range(0, len(tokens), step):
             feeds = step_feeds(signature, ids, past, past + step) | state
@@ -90,8 +81,22 @@ def empty_state(
         if tensor.role in ("key", "value", "encoder_mask"):
             state[tensor.name] = np.full(shape, tensor.role == "encoder_mask", tensor.dtype)
         else:
-            state[tensor.name] = rng.standard_normal(shape).astype(tensor.dtype)
+            noise = rng.standard_normal(shape[1:]).astype(tensor.dtype)
+            state[tensor.name] = np.repeat(noise[None], shape[0], axis=0)
     return state
+
+
+def encoder_inputs(
+    signature: Signature, feeds: Mapping[str, np.ndarray], row: int
+) -> EncoderInputs:
+    """One row of an encoder-decoder's inputs, for `add_sequence`. Otherwise nothing."""
+    inputs = signature.having("cross_key", "cross_value", "encoder_states", "encoder_mask")
+    return {tensor.name: feeds[tensor.name][row : row + 1] for tensor in inputs}
+
+
+def encoder_noise(signature: Signature) -> EncoderInputs:
+    """The oracle's stand-in for an encoder's outputs."""
+    return encoder_inputs(signature, empty_state(signature, 1, 0), 0)
 
 
 def step_feeds(signature: Signature, ids: np.ndarray, past: int, end: int) -> dict[str, np.ndarray]:

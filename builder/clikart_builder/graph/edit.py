@@ -5,6 +5,7 @@ A pass makes free-standing nodes with `op`, redirects uses to them, and ends wit
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy as shallow_copy
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,9 @@ def extract(
 
     def copy(value: ir.Value) -> ir.Value:
         if value not in copies:
-            copies[value] = ir.Value(name=unique(value.name), type=value.type, shape=value.shape)
+            # Setting a value's dtype changes its type object, so the copy needs its own.
+            own = shallow_copy(value.type)
+            copies[value] = ir.Value(name=unique(value.name), type=own, shape=value.shape)
         return copies[value]
 
     for value in (*inputs, *outputs):

@@ -17,6 +17,8 @@ from clikart_builder.sources.find import Source
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp
 from clikart_plugins.ops.base import Op
+from clikart_plugins.state import LayerSpec
+from clikart_trt.bundle.manifest import cache_layers
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
 
@@ -38,6 +40,10 @@ class Analysis:
     @property
     def signature(self) -> Signature:
         return self.decoder.signature
+
+    @property
+    def layers(self) -> list[LayerSpec]:
+        return cache_layers(self.layout, self.signature, self.ops)
 
     @property
     def amended(self) -> bool:

@@ -4,11 +4,12 @@ The run measures the ranges that choose the precision, checks that no op outside
 tokens, and compares the logits with the source's.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from clikart_builder.decoder.load import Decoder
 from clikart_builder.decoder.oracle import Oracle, empty_state, step_feeds
@@ -22,13 +23,16 @@ from clikart_builder.layouts.packed.pieces import Piece
 from clikart_builder.layouts.packed.run import Arrays, PackedRun
 from clikart_builder.layouts.survey import NotPageable
 from clikart_builder.precision.convert import is_narrowed
+from clikart_builder.precision.error import rounding_of
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.base import DOMAIN
+from clikart_plugins.ops.base import DOMAIN, Op
 from clikart_trt.bundle import program as names
 from clikart_trt.bundle.feeds import control_feeds
+from clikart_trt.bundle.manifest import Rounding
 from clikart_trt.bundle.signature import Signature
+from clikart_trt.cache.snapshot import FP8, fp8_scale
+from clikart_trt.check.answers import Answer, Sequences, all_logits
 
-_TOKENS = 96
 _AGREEMENT = 1e-3
 """Of the largest logit. Two float32 runs of one model differ by about 1e-6 of it."""
 _INDEPENDENCE = 1e-4
@@ -40,35 +44,39 @@ class Calibration:
     ranges: dict[str, float]
     """By name, the largest magnitude of each value that may become 16-bit."""
     kv_amax: tuple[tuple[float, float], ...] = ()
+    fp8_rounding: Rounding | None = None
     mixes_tokens: bool = False
     """A concat graph's logits may depend on a sequence's neighbours or padding."""
 
 
-def calibrate(analysis: Analysis) -> Calibration:
-    decoder, longest = analysis.decoder, analysis.limits.max_seq_len
-    if analysis.layout == "concat" or analysis.packed is None:
-        return calibrate_concat(decoder, analysis.model, analysis.packed, longest)
-    return calibrate_packed(decoder, analysis.packed, longest)
+def calibrate(analysis: Analysis, tokens: Sequences, expected: Sequence[Answer]) -> Calibration:
+    """`expected` are the source's answers to `tokens`."""
+    decoder, packed, longest = analysis.decoder, analysis.packed, analysis.limits.max_seq_len
+    if analysis.layout == "concat" or packed is None:
+        return _calibrate_concat(analysis, tokens, expected)
+    if analysis.amended:  # Then `expected` come from this very graph, and prove nothing of it.
+        _compare(PackedRun(packed).run(tokens[-1:]), Oracle(decoder).run(tokens[-1:]))
+    run = _CheckedRun(replace(packed, ops=analysis.ops), longest)
+    *answers, with_fp8 = run.run([*tokens, tokens[0]])
+    _compare(answers, expected)
+    kv_amax = tuple(
+        (max(_largest(a.keys[i]) for a in answers), max(_largest(a.values[i]) for a in answers))
+        for i in range(len(with_fp8.keys))
+    )
+    return Calibration(run.ranges, kv_amax, rounding_of([with_fp8], answers[:1]))
 
 
-def calibrate_packed(decoder: Decoder, packed: Packed, max_seq_len: int) -> Calibration:
-    tokens = _sample(decoder.signature.vocab, max_seq_len)
-    run = _CheckedRun(packed, max_seq_len)
-    answer = run.run(tokens)
-    _compare(answer.logits, Oracle(decoder).run(tokens).logits)
-    pairs = zip(answer.keys, answer.values, strict=True)
-    return Calibration(run.ranges, tuple((_largest(k), _largest(v)) for k, v in pairs))
-
-
-def calibrate_concat(
-    decoder: Decoder, model: ir.Model, packed: Packed | None, max_seq_len: int
+def _calibrate_concat(
+    analysis: Analysis, sequences: Sequences, expected: Sequence[Answer]
 ) -> Calibration:
-    signature = decoder.signature
+    decoder, model, max_seq_len = analysis.decoder, analysis.model, analysis.limits.max_seq_len
+    signature, packed = decoder.signature, analysis.packed
     batch, new = signature.having("ids")[0].dims
-    tokens = _sample(signature.vocab, max_seq_len)
+    tokens = [token for sequence in sequences for token in sequence][:max_seq_len]
     ids = np.resize(tokens, (_fixed(batch, 1), _fixed(new, len(tokens))))
     few = ids[:, : _fixed(new, 2)]
-    _compare(Oracle(decoder, model).run(tokens[:8]).logits, Oracle(decoder).run(tokens[:8]).logits)
+    first = expected[0]._replace(logits=expected[0].logits[:8])
+    _compare(Oracle(decoder, model).run([tokens[:8]]), [first])
 
     model = tidy(model)
     inputs = {value.name: value for value in model.graph.inputs}
@@ -108,18 +116,27 @@ def _mixes_tokens(decoder: Decoder, packed: Packed | None, tokens: list[int], lo
     if packed is None:
         return True
     try:
-        _CheckedRun(packed, longest).run(tokens[:16])
+        _CheckedRun(packed, longest).run([tokens[:16]] * 2)
     except NotPageable:
         return True
     return False
 
 
 class _CheckedRun(PackedRun):
+    """Its last sequence gets the keys and values that an FP8 cache would hold."""
+
     def __init__(self, packed: Packed, max_seq_len: int) -> None:
         super().__init__(packed)
         self.max_seq_len = max_seq_len
         self.data = dependents(self.model.graph, self.model.graph.inputs[:1], shapes=False)
         self.ranges: dict[str, float] = {}
+
+    def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
+        for index in map(op.inputs.index, op.stored):
+            inputs[index] = inputs[index].clone()
+            last, scale = inputs[index][-lengths[-1] :], fp8_scale(_largest(inputs[index].numpy()))
+            last.copy_((last / scale).to(FP8).float() * scale)
+        return super().run_op(op, inputs, lengths)
 
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         into_ops = (v for v in piece.outputs if any(n.domain == DOMAIN for n in v.consumers()))
@@ -175,19 +192,13 @@ def _peaks(
     return peaks
 
 
-def _sample(vocab: int, max_seq_len: int) -> list[int]:
-    """Log-uniform ids: tokenizers give the low ids to frequent tokens, so these fall as in text."""
-    draws = np.random.default_rng(0).random(min(_TOKENS, max_seq_len))
-    return (vocab**draws - 1).astype(int).tolist()
-
-
-def _compare(ours: np.ndarray, source: np.ndarray) -> None:
-    if not np.isfinite(source).all():
-        raise ClikartError("The source model's own logits are not finite on onnxruntime.")
-    if not (error := _largest(ours - source)) <= _AGREEMENT * _largest(source):
+def _compare(ours: Sequence[Answer], source: Sequence[Answer]) -> None:
+    if np.isnan(all_logits(source)).any() or np.isposinf(all_logits(source)).any():
+        raise ClikartError("The source model's own logits are not finite.")
+    if (error := rounding_of(ours, source).largest) > _AGREEMENT:
         raise ClikartError(
-            f"The rewritten graph's logits differ from the source model's by {error:.2g}, so "
-            "nothing was built. Please report the model. `--layout concat` rewrites the least."
+            f"The rewritten graph's logits differ from the source model's by {error:.2g} of the "
+            "largest, so nothing was built. Please report the model."
         )
 
 

@@ -47,10 +47,10 @@ class Source:
     """`config.json`, with a multimodal model's `text_config` merged in. Empty if there is none."""
     eos_token_ids: tuple[int, ...]
 
-    def save_tokenizer(self, folder: Path) -> bool:
-        """Writes the tokenizer in a form that loads with no remote code. False if there is none."""
+    def save_tokenizer(self, folder: Path) -> Any:
+        """Writes the tokenizer in a form that loads with no remote code. Returns it, or None."""
         if not any((home / name).is_file() for home in self.folders for name in _TOKENIZER_FILES):
-            return False
+            return None
         from transformers import AutoTokenizer
 
         with clean_view(*self.folders) as view:
@@ -66,7 +66,7 @@ class Source:
                 tokenizer.save_pretrained(folder)
             except Exception as error:  # even for a full disk
                 raise OSError(f"cannot write the tokenizer: {first_line(error)}") from error
-        return True
+        return tokenizer
 
 
 def resolve(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Source:
@@ -93,8 +93,10 @@ def resolve(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -
         raise SourceError(f"Cannot read {text}: {error}.") from error
 
 
-def fingerprint(files: Sequence[Path]) -> str:
-    return xxhash.xxh128("".join(record_of(file).xxh128 for file in files).encode()).hexdigest()
+def fingerprint(files: Sequence[Path], changes: Sequence[object] = ()) -> str:
+    """`changes` describe all that the build does to the model beyond rounding it."""
+    parts = [*(record_of(file).xxh128 for file in files), *map(repr, changes)]
+    return xxhash.xxh128_hexdigest("".join(parts).encode())
 
 
 def _from_path(name: str, path: Path, trust_remote_code: bool) -> Source:

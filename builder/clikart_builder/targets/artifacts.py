@@ -12,6 +12,7 @@ from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
+from clikart_builder.precision.error import measure_rounding
 from clikart_builder.precision.int4 import restate_int4
 from clikart_builder.progress import Progress
 from clikart_builder.targets.cost import PlanCost, total_cost
@@ -21,12 +22,14 @@ from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle.manifest import Artifact, make_program
 from clikart_trt.bundle.program import INPUT_IDS, Program
+from clikart_trt.check.probe import Probe
 
 
 @dataclass(frozen=True)
 class ArtifactMaker:
     analysis: Analysis
     ranges: Mapping[str, float]
+    samples: Probe
     options: BuildOptions
     folder: Path
     show: Progress
@@ -51,6 +54,8 @@ class ArtifactMaker:
         converted = convert(analysis.model, self.ranges, dtype, ids, cache)
         model = restate_int4(converted.model) if backend == host.TENSORRT else converted.model
         model = sum_in_float32(model)
+        with self.show.stage(f"Run the graph in {converted.dtype} on the CPU"):
+            rounding = measure_rounding(analysis, model, converted.dtype, *self.samples[:2])
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
             bind_plugins(model, analysis.ops, analysis.layout)
             graphs = [model]
@@ -82,6 +87,7 @@ class ArtifactMaker:
             attention_dtype=converted.attention_dtype,
             tensorrt_version=load_library(backend).version,
             gpu=gpu.arch if gpu else None,
+            rounding=rounding,
             cost=total_cost(costs, analysis.profiles, analysis.ops),
         )
 

@@ -12,6 +12,7 @@ import numpy as np
 from clikart_builder.options import ShapeValues
 from clikart_builder.targets.cost import BuildLog, PlanCost, check_scratch
 from clikart_plugins.cuda import diskcache
+from clikart_plugins.tensorrt.host import PluginHost
 from clikart_trt.backends import host
 from clikart_trt.backends.host import BackendError
 from clikart_trt.backends.tensorrt.library import Library, load_library
@@ -113,7 +114,8 @@ def _build_plan(
         if config.add_optimization_profile(ranges) < 0:
             raise library.failure(f"take the {profile.kind} profile")
 
-    with _timing_cache(library, config) if library.backend == host.TENSORRT else nullcontext():
+    timings = _timing_cache(library, config) if library.backend == host.TENSORRT else nullcontext()
+    with timings, PluginHost.building():
         _build_into(plan, library, builder, network, config)
 
 

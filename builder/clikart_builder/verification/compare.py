@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from clikart_builder.decoder.oracle import Reference, empty_state
+from clikart_builder.decoder.oracle import Reference, encoder_noise
 from clikart_builder.verification.report import Comparison, Report
-from clikart_builder.verification.schedule import Round, cases_of, schedule, unreached_windows
 from clikart_plugins.errors import ClikartError
+from clikart_trt.check.answers import (
+    Answer,
+    Sequences,
+    all_logits,
+    at_rows,
+    first_divergence,
+    lengths_of,
+    run_rounds,
+    scale_of,
+)
+from clikart_trt.check.schedule import Round, rows_by_case, schedule, unreached_windows
+from clikart_trt.check.tolerance import tolerance_for
 from clikart_trt.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -18,18 +28,6 @@ if TYPE_CHECKING:
 
     from clikart_trt.bundle import Bundle
     from clikart_trt.bundle.manifest import Manifest
-    from clikart_trt.bundle.signature import Signature
-
-# Shares of a tensor's largest magnitude. Rounding every product of SmolLM2-135M or GPT-2 moves
-# their logits by 0.002 of it in float16, and by 0.014 in bfloat16. Deeper models need the margin.
-TOLERANCES = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2}
-
-
-class Outputs(NamedTuple):
-    logits: np.ndarray
-    """`[rows, vocab]`, in the order of the steps' rows."""
-    cache: list[list[tuple[np.ndarray, np.ndarray]]]
-    """By sequence and layer, the latest keys and values `[kv_heads, n, size]`."""
 
 
 def verify_bundle(
@@ -40,94 +38,51 @@ def verify_bundle(
     A quick check takes a few short sequences. A full one goes past every window, and also
     measures the FP8 cache.
     """
-    manifest = bundle.manifest
-    steps = schedule(manifest, quick=quick)
-    tokens = _random_tokens(steps, manifest.signature.vocab)
-    expected = _run_oracle(oracle, steps, tokens)
+    rounds, rng = schedule(bundle.manifest, quick=quick), np.random.default_rng(0)
+    vocab = bundle.manifest.signature.vocab
+    tokens = [rng.integers(vocab, size=max(n, 1)).tolist() for n in lengths_of(rounds)]
+    expected = at_rows(oracle.run(tokens), rounds)
     del oracle  # Its copy of the weights can go before the runtime loads its own.
+    return compare(bundle, rounds, tokens, expected, backend=backend, with_fp8=not quick, **load)
 
-    runtime = Runtime.load(bundle, backend=backend, **load)
-    backend, artifact = runtime.backend_name, manifest.artifacts[runtime.backend_name]
-    used = (artifact.dtype, artifact.attention_dtype, str(runtime.cache.dtype).split(".")[-1])
-    dtype = max((name for name in used if name in TOLERANCES), key=TOLERANCES.__getitem__)
-    got = _run_bundle(runtime, steps, tokens)
+
+def compare(
+    bundle: Bundle,
+    rounds: list[Round],
+    tokens: Sequences,
+    expected: list[Answer],
+    *,
+    with_fp8: bool = False,
+    **load: Any,
+) -> Report:
+    """`expected` are the source's answers, cut by `at_rows`."""
+    manifest, load = bundle.manifest, {"check": False} | load
+    encoder = encoder_noise(manifest.signature)
+    runtime = Runtime.load(bundle, **load)
+    backend = runtime.backend_name
+    tolerance = tolerance_for(manifest, backend, runtime.cache.dtype)
+    got = run_rounds(runtime, rounds, tokens, encoder)
     del runtime
 
-    tolerance = TOLERANCES[dtype] * _scale(expected.logits)
+    ours, theirs = all_logits(got), all_logits(expected)
     comparisons = [
-        _compare_logits(case, got.logits[rows], expected.logits[rows], tolerance)
-        for case, rows in _rows_by_case(steps, manifest).items()
+        _compare_logits(case, ours[rows], theirs[rows], tolerance.largest * scale_of(theirs))
+        for case, rows in rows_by_case(rounds, manifest).items()
     ]
     notes = [
         f"No sequence passed the window of {window:,} tokens. `clikart-trt verify` goes that far."
-        for window in unreached_windows(steps, manifest)
+        for window in unreached_windows(rounds, manifest)
     ]
     layer = None
     if not all(comparison.passed for comparison in comparisons):
-        layer, cause = _first_divergence(got, expected, TOLERANCES[dtype])
+        layer, cause = first_divergence(got, expected, tolerance.keys)
         notes.append(cause)
-    elif not quick and _has_fp8(manifest):
+    elif with_fp8 and _has_fp8(manifest):
         load["kv_dtype"] = "fp8"
-        runtime = Runtime.load(bundle, backend=backend, **load)
-        logits = _run_bundle(runtime, steps, tokens).logits
-        comparisons.append(_compare_logits("all, FP8 cache", logits, expected.logits, None))
-    return Report(backend, dtype, tuple(comparisons), layer, tuple(notes))
-
-
-def encoder_options(signature: Signature, feeds: dict[str, np.ndarray], row: int) -> dict[str, Any]:
-    """What `add_sequence` needs for one row of an encoder-decoder's inputs. Otherwise nothing."""
-    inputs = signature.having("cross_key", "cross_value", "encoder_states", "encoder_mask")
-    return {"encoder": {t.name: feeds[t.name][row : row + 1] for t in inputs}} if inputs else {}
-
-
-def _random_tokens(steps: list[Round], vocab: int) -> list[list[int]]:
-    lengths = {chunk.sequence: chunk.stop for step in steps for chunk in step.chunks}
-    rng = np.random.default_rng(0)
-    return [rng.integers(vocab, size=lengths.get(s, 1)).tolist() for s in range(max(lengths) + 1)]
-
-
-def _run_oracle(oracle: Reference, steps: list[Round], tokens: list[list[int]]) -> Outputs:
-    """Runs each sequence alone and in one piece, so that it shares no fault with the bundle."""
-    rows = np.array([(chunk.sequence, at) for step in steps for chunk, at in step.rows()])
-    logits: dict[int, np.ndarray] = {}
-    cache = []
-    for sequence, ids in enumerate(tokens):
-        answer = oracle.run(ids)
-        (mine,) = np.nonzero(rows[:, 0] == sequence)
-        logits |= dict(zip(mine.tolist(), answer.logits[rows[mine, 1]], strict=True))
-        cache.append(list(zip(answer.keys, answer.values, strict=True)))
-    return Outputs(np.stack([logits[row] for row in range(len(rows))]), cache)
-
-
-def _run_bundle(runtime: Runtime, steps: list[Round], tokens: list[list[int]]) -> Outputs:
-    assert runtime.bundle is not None
-    signature = runtime.bundle.manifest.signature
-    # The oracle's own stand-in for an encoder's outputs.
-    options = encoder_options(signature, empty_state(signature, 1, 0), 0)
-    handles = [runtime.cache.add_sequence(**options) for _ in tokens]
-    logits = [
-        runtime.step(
-            [handles[chunk.sequence] for chunk in step.chunks],
-            [tokens[chunk.sequence][chunk.start : chunk.stop] for chunk in step.chunks],
-            logits="all" if step.all_logits else "last",
-        )
-        .cpu()
-        .numpy()
-        for step in steps
-    ]
-    cache = []
-    for handle in handles:
-        layers = (layer.read() for layer in runtime.cache.snapshot(handle).layers)
-        cache.append([(keys.cpu().numpy(), values.cpu().numpy()) for keys, values in layers])
-    return Outputs(np.concatenate(logits), cache)
-
-
-def _rows_by_case(steps: list[Round], manifest: Manifest) -> dict[str, list[int]]:
-    rows = defaultdict(list)
-    for row, (chunk, position) in enumerate(row for step in steps for row in step.rows()):
-        for case in cases_of(chunk, position, manifest):
-            rows[case].append(row)
-    return rows
+        runtime = Runtime.load(bundle, **load)
+        ours = all_logits(run_rounds(runtime, rounds, tokens, encoder))
+        comparisons.append(_compare_logits("all, FP8 cache", ours, theirs, None))
+    return Report(backend, tolerance.dtype, tuple(comparisons), layer, tuple(notes))
 
 
 def _compare_logits(
@@ -139,39 +94,6 @@ def _compare_logits(
     return Comparison(case, len(got), result.max_absdiff, tolerance, same_top, passed)
 
 
-def _first_divergence(got: Outputs, expected: Outputs, share: float) -> tuple[int, str]:
-    """The first faulty layer, and how we know. A layer's keys and values come from its input."""
-    layers = len(expected.cache[0])
-    for layer in range(layers):
-        wrong = []
-        for part, name in enumerate(("keys", "values")):
-            held = [cache[layer][part] for cache in got.cache]
-            # A window may have dropped the earliest ones.
-            wanted = [
-                cache[layer][part][:, cache[layer][part].shape[1] - mine.shape[1] :]
-                for cache, mine in zip(expected.cache, held, strict=True)
-            ]
-            reference = np.concatenate(wanted, axis=1)
-            if not _compare(np.concatenate(held, axis=1), reference, share * _scale(reference)):
-                wrong.append(name)
-        if wrong == ["keys"]:
-            return layer, (
-                f"Layer {layer} is the first to diverge: its keys differ and its values match, "
-                "which points to positions or rotary embedding."
-            )
-        if wrong and layer == 0:
-            return 0, f"Layer 0 is the first to diverge: its {' and '.join(wrong)} already differ."
-        if wrong:
-            return layer - 1, (
-                f"Layer {layer - 1} is the first to diverge: its keys and values match, and layer "
-                f"{layer}'s do not, which points to its attention or its MLP."
-            )
-    return layers - 1, (
-        f"Layer {layers - 1}, the last, is the first to diverge: all keys and values match, which "
-        "points to its attention, its MLP or the vocabulary projection."
-    )
-
-
 def _compare(got: np.ndarray, expected: np.ndarray, tolerance: float) -> OutputCompareResult:
     from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
@@ -181,12 +103,6 @@ def _compare(got: np.ndarray, expected: np.ndarray, tolerance: float) -> OutputC
     )
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
         return compare(IterationResult({"": got}), IterationResult({"": expected}))[""]
-
-
-def _scale(reference: np.ndarray) -> float:
-    """The largest magnitude, but for logits that a model pins at a huge value to ban a token."""
-    magnitudes = np.abs(reference)
-    return float(magnitudes.max(initial=0, where=magnitudes < 1e4))
 
 
 def _has_fp8(manifest: Manifest) -> bool:

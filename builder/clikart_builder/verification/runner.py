@@ -11,8 +11,7 @@ from polygraphy.backend.base import BaseRunner
 from polygraphy.common import TensorMetadata
 from polygraphy.datatype import DataType
 
-from clikart_builder.decoder.oracle import empty_state, step_feeds
-from clikart_builder.verification.compare import encoder_options
+from clikart_builder.decoder.oracle import empty_state, encoder_inputs, step_feeds
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle import Bundle
 from clikart_trt.runtime import Runtime
@@ -95,16 +94,16 @@ class ClikartRunner(BaseRunner):
         return past, real
 
     def _load_past(self, feeds: Feeds, row: int, columns: np.ndarray) -> int:
-        options = encoder_options(self._signature, feeds, row)
+        encoder = encoder_inputs(self._signature, feeds, row)
         if not len(columns):
-            return self.runtime.cache.add_sequence(**options)
+            return self.runtime.cache.add_sequence(encoder=encoder)
         parts: dict[str, list[torch.Tensor]] = {"key": [], "value": []}
         for tensor in sorted(self._signature.having("key", "value"), key=lambda t: t.layer or 0):
             held = np.moveaxis(feeds[tensor.name], tensor.length_axis, -2)[row][..., columns, :]
             by_head = held.reshape(1, -1, *held.shape[-2:]).astype(np.float32)
             parts[tensor.role].append(torch.from_numpy(by_head))
         pairs = list(zip(parts["key"], parts["value"], strict=True))
-        return self.runtime.cache.from_past_key_values(pairs, **options)
+        return self.runtime.cache.from_past_key_values(pairs, encoder=encoder)
 
     def sample_feeds(self, seed: int = 0) -> list[Feeds]:
         """Seeded inputs for `Comparator.run`: a prefill, and a decode step over a random past.

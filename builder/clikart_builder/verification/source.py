@@ -43,7 +43,8 @@ def verify(
         opened, oracle_for(decoder, opened.manifest), backend=backend, quick=quick, **load
     )
     # Another exporter release writes other bytes for the same model, so this alone is no failure.
-    if not report.passed and fingerprint(decoder.files) != opened.manifest.fingerprint:
+    changes = opened.manifest.ops if opened.manifest.amended else ()
+    if not report.passed and fingerprint(decoder.files, changes) != opened.manifest.fingerprint:
         note = f"{model.name} has changed since the bundle was built from it."
         return replace(report, notes=(*report.notes, note))
     return report

@@ -50,6 +50,7 @@ def load_engines(bundle: Bundle, backend: str, device: torch.device | str) -> di
     plans = {}
     for name in bundle.manifest.artifacts[backend].files:
         with (
+            bundle.reading(name),
             bundle.file(name).open("rb") as file,
             mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as serialized,
         ):

@@ -182,6 +182,9 @@ class ConcatCache(Cache):
             sequences=len(self._sequences.row_of),
         )
 
+    def _set_peak(self, size: int) -> None:
+        self._peak_bytes = size
+
     def check_integrity(self) -> None:
         self._buffers.check(self._sequences.lengths)
 

@@ -42,6 +42,8 @@ class PluginHost:
     """
 
     loading: ClassVar[PluginHost | None] = None
+    builds: ClassVar[list[object]] = []
+    """One entry for each of our builds that is under way."""
     _lock: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(self, ops: Sequence[Op]) -> None:
@@ -49,6 +51,16 @@ class PluginHost:
         self._executors: Callable[[], Executors | None] = lambda: None
         self._errors: list[BaseException] = []
         self._launches = 0
+
+    @classmethod
+    @contextmanager
+    def building(cls) -> Iterator[None]:
+        """The builder may deserialize plugins to time them, and those must pass in silence."""
+        cls.builds.append(None)
+        try:
+            yield
+        finally:
+            cls.builds.pop()
 
     def lend(self, executors: Executors) -> None:
         """The caller keeps `executors` alive."""

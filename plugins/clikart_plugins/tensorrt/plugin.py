@@ -1,8 +1,8 @@
 """Any op as a TensorRT `IPluginV3`, and its creator.
 
 A plan stores only each op's index and attributes. The kernels and the cache belong to the runtime,
-which lends them to the plugins of the engine that it loads. Any other plugin, such as one that the
-builder runs on made-up data, launches nothing.
+which lends them to the plugins of the engine that it loads. A plugin that the builder runs on
+made-up data launches nothing, and one that anything else has loaded fails.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ class OpPlugin:
 
     trt: ClassVar[Any]
 
-    def __init__(self, kind: type[Op], fields: Fields, host: PluginHost | None) -> None:
+    def __init__(
+        self, kind: type[Op], fields: Fields, host: PluginHost | None, timed: bool
+    ) -> None:
         for interface in _interfaces(self.trt):
             interface.__init__(self)
         self.plugin_name = kind.op_type
@@ -34,14 +36,14 @@ class OpPlugin:
         self.timing_cache_id = VERSION  # There is one tactic, so all layers share an entry.
         self._kind, self._fields = kind, fields
         self._layer = int(fields["layer"][0])
-        self._host = host
+        self._host, self._timed = host, timed
         self._serialized = _Collection(self.trt, fields)
 
     def get_capability_interface(self, type: Any) -> OpPlugin:
         return self
 
     def clone(self) -> OpPlugin:
-        return self.__class__(self._kind, self._fields, self._host)
+        return self.__class__(self._kind, self._fields, self._host, self._timed)
 
     def get_output_data_types(self, input_types: list[Any]) -> list[Any]:
         return self._kind.output_types(input_types)
@@ -88,6 +90,11 @@ class OpPlugin:
     ) -> None:
         if self._host is not None:
             self._host.launch(self._layer, input_desc[0].dims[0], inputs, outputs, stream)
+        elif not self._timed:
+            raise PluginError(
+                f"{self.plugin_name} has no cache and no kernels, so it cannot write its output. "
+                "Run the bundle with clikart_trt.Runtime, or in Polygraphy with --clikart."
+            )
 
 
 class OpCreator:
@@ -109,10 +116,13 @@ class OpCreator:
         fields = {field.name: np.array(field.data) for field in collection if field.size}
         if "layer" not in fields:
             raise PluginError(f"The {self.name} node {name} has no layer attribute.")
-        host = PluginHost.loading if phase == self.trt.TensorRTPhase.RUNTIME else None
+        loaded = phase == self.trt.TensorRTPhase.RUNTIME
+        host = PluginHost.loading if loaded else None
         if host is not None:
             host.adopt(self._kind, fields)
-        return plugin_class(self.trt)(self._kind, fields, host)
+        return plugin_class(self.trt)(
+            self._kind, fields, host, not loaded or bool(PluginHost.builds)
+        )
 
 
 class _Collection:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from clikart_builder import build
 from clikart_builder.verification import verify
-from clikart_builder.verification.schedule import schedule
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, KVCache, KVSpecOptions
 from clikart_trt.bundle import Bundle
+from clikart_trt.check.schedule import schedule
 from clikart_trt.specs import Limits
 from tests.support import cli, double
 from tests.support.models import TINY_KV, tiny_bundle, tiny_model

@@ -11,11 +11,10 @@ from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
 
-from clikart_trt import Runtime
+from clikart_plugins.ops import AttentionParams
+from clikart_plugins.ops.executors import IMPLEMENTATIONS
 from clikart_trt.backends import host
-from clikart_trt.backends.choice import choose_backend
 from clikart_trt.backends.tensorrt import library
-from clikart_trt.bundle import Bundle
 from tests.shim import ShimAttention
 from tests.support.double import builder, memory, plugin_api, runtime
 
@@ -54,15 +53,8 @@ def install(monkeypatch, device="cpu", real_plugin_classes=True):
     monkeypatch.setattr(runtime, "DEVICE", device)
     memory.watch(monkeypatch)
     if device == "cpu":
-        real = Runtime.load
-
-        def load(path, *, backend="auto", attention=None, **options):
-            bundle = path if isinstance(path, Bundle) else Bundle.open(path)
-            if bundle.manifest.ops and choose_backend(bundle, backend) != host.CPU:
-                attention = attention or ShimAttention
-            return real(bundle, backend=backend, attention=attention, **options)
-
-        monkeypatch.setattr(Runtime, "load", load)
+        on_shim = IMPLEMENTATIONS[AttentionParams]._replace(kernel=ShimAttention)
+        monkeypatch.setitem(IMPLEMENTATIONS, AttentionParams, on_shim)
 
 
 def pretend_host(monkeypatch, sm, installed):

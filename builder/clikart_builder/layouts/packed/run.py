@@ -1,20 +1,21 @@
-"""Runs one whole sequence through a packed graph, a piece at a time, with no cache."""
+"""Runs whole sequences through a packed graph, a piece at a time, with no cache."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
-from clikart_builder.decoder.oracle import Answer, EncoderInputs
 from clikart_builder.graph.edit import name_of, tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.layouts.packed.pack import Packed
 from clikart_builder.layouts.packed.pieces import Piece, cut
+from clikart_plugins.ops.attention.planning.balance import ragged
+from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.ops.executors import run_uncached
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
 from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, OpCall
+from clikart_trt.check.answers import Answer, Sequences
 
 Arrays = dict[ir.Value, np.ndarray]
 
@@ -23,25 +24,33 @@ class PackedRun:
     def __init__(self, packed: Packed) -> None:
         self.model, self.ops = tidy(packed.model), packed.ops
 
-    def run(self, tokens: Sequence[int], encoder: EncoderInputs | None = None) -> Answer:
-        stages: list[Stage] = []
+    def run(self, sequences: Sequences) -> list[Answer]:
+        """All in one pass, so that each weight is read once."""
+        lengths, stages = list(map(len, sequences)), list[Stage]()
         for index, piece in enumerate(cut(self.model)):
             stages.append(_Dense(self, piece))
-            stages += [_Op(self, OpCall.of(index, op)) for op in self.ops[index : index + 1]]
-        stored = [op.tensor_names(i, op.stored) for i, op in enumerate(self.ops) if op.stored]
-        counting = torch.arange(len(tokens), dtype=torch.int32)
-        feeds = (torch.tensor(tokens, dtype=torch.int32), counting, counting)
-        tensors = dict(zip(PACKED_INPUTS, feeds, strict=True))
+            stages += [_Op(self, index, lengths)] if index < len(self.ops) else []
+        feeds = (np.concatenate(sequences), ragged(np.array(lengths))[1], np.arange(sum(lengths)))
+        tensors = {n: torch.from_numpy(a).int() for n, a in zip(PACKED_INPUTS, feeds, strict=True)}
+        states = states_of(self.ops, "paged")
+        stored = [
+            self.ops[s.writer].tensor_names(s.writer, self.ops[s.writer].stored) for s in states
+        ]
         ProgramLoop(stages, [LOGITS, *(name for pair in stored for name in pair)]).run(tensors)
-        sizes = [getattr(op, "unpadded", None) or (None, None) for op in self.ops if op.stored]
-        keys, values = (
-            [
-                tensors[pair[part]].numpy().swapaxes(0, 1)[..., : size[part]]
-                for pair, size in zip(stored, sizes, strict=True)
-            ]
-            for part in (0, 1)
-        )
-        return Answer(tensors[LOGITS].numpy(), keys, values)
+        answers = [Answer(logits.numpy(), [], []) for logits in tensors[LOGITS].split(lengths)]
+        for state, pair in zip(states, stored, strict=True):
+            for part, name in enumerate(pair):
+                size = state.spec.unpadded[part] if state.spec.unpadded else None
+                for answer, rows in zip(answers, tensors[name].split(lengths), strict=True):
+                    (answer.keys, answer.values)[part].append(
+                        rows.numpy().swapaxes(0, 1)[..., :size]
+                    )
+        return answers
+
+    def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
+        apart = zip(*(tensor.split(lengths) for tensor in inputs), strict=True)
+        results = zip(*(run_uncached(op, own) for own in apart), strict=True)
+        return [torch.cat(parts) for parts in results]
 
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         return Evaluator(piece.inputs, piece.outputs, self.model.opset_imports)(arrays)
@@ -66,9 +75,12 @@ class _Dense(NamedTuple):
 
 
 class _Op:
-    def __init__(self, owner: PackedRun, call: OpCall) -> None:
-        self._op, self.inputs, self.outputs = owner.ops[call.index], call.inputs, call.outputs
+    def __init__(self, owner: PackedRun, index: int, lengths: list[int]) -> None:
+        self._owner, self._op, self._lengths = owner, owner.ops[index], lengths
+        call = OpCall.of(index, self._op)
+        self.inputs, self.outputs = call.inputs, call.outputs
 
     def run(self, tensors: Tensors) -> None:
-        results = run_uncached(self._op, [tensors[name] for name in self.inputs])
+        inputs = [tensors[name] for name in self.inputs]
+        results = self._owner.run_op(self._op, inputs, self._lengths)
         tensors.update(zip(self.outputs, results, strict=True))

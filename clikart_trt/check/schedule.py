@@ -1,9 +1,11 @@
-"""The steps that a verification feeds a bundle: as awkward as its limits allow."""
+"""The steps that a check feeds a bundle: as awkward as its limits allow."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-from clikart_trt.bundle.manifest import Manifest
+from clikart_plugins.state import LayerSpec
+from clikart_trt.specs import KVSpecOptions, Layout, Limits
 
 # New tokens per step with which each sequence opens. With 0 it waits, and so joins late.
 _OPENINGS = ((13, 7), (5, 1, 8), (0, 0, 9), (16,), (1, 15, 2), (0, 17), (3, 3, 3), (0, 0, 0, 31))
@@ -14,6 +16,19 @@ _FULL_SHORTEST = 520
 _CHUNK = 200
 # Longer steps give only their last logits, which bounds the memory that a long window needs.
 _ALL_LOGITS_UP_TO = 48
+
+
+class Built(Protocol):
+    """A manifest, or what will become one."""
+
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def kv(self) -> Sequence[KVSpecOptions]: ...
+    @property
+    def limits(self) -> Limits: ...
+    @property
+    def layers(self) -> Sequence[LayerSpec]: ...
 
 
 class Span(NamedTuple):
@@ -39,7 +54,7 @@ class Round(NamedTuple):
             yield from ((chunk, position) for position in range(first, chunk.stop))
 
 
-def schedule(manifest: Manifest, *, quick: bool) -> list[Round]:
+def schedule(manifest: Built, *, quick: bool) -> list[Round]:
     """Ragged prefills, further chunks mixed with decodes, then decodes across a block edge."""
     limits = manifest.limits
     sequences, max_seq_len = limits.max_sequences, limits.max_seq_len
@@ -65,7 +80,17 @@ def schedule(manifest: Manifest, *, quick: bool) -> list[Round]:
     return _interleave(wanted, max_seq_len, limits.max_tokens)
 
 
-def cases_of(chunk: Span, position: int, manifest: Manifest) -> Iterator[str]:
+def rows_by_case(rounds: Sequence[Round], manifest: Built) -> dict[str, list[int]]:
+    """The rounds' logits in each case, counted one sequence after another."""
+    rows = sorted((row for step in rounds for row in step.rows()), key=lambda r: r[0].sequence)
+    cases = defaultdict(list)
+    for index, (span, position) in enumerate(rows):
+        for case in _cases_of(span, position, manifest):
+            cases[case].append(index)
+    return cases
+
+
+def _cases_of(chunk: Span, position: int, manifest: Built) -> Iterator[str]:
     """The report's rows that the logits at `position` count towards."""
     decode = chunk.start > 0 and chunk.stop - chunk.start == 1
     yield "decode" if decode else "chunked prefill" if chunk.start else "ragged prefill"
@@ -75,7 +100,7 @@ def cases_of(chunk: Span, position: int, manifest: Manifest) -> Iterator[str]:
         yield "past the window"
 
 
-def unreached_windows(steps: list[Round], manifest: Manifest) -> list[int]:
+def unreached_windows(steps: list[Round], manifest: Built) -> list[int]:
     """The windows that a sequence of this bundle can pass, but none in `steps` does."""
     reach = max(chunk.stop for step in steps for chunk in step.chunks)
     windows = {layer.window for layer in manifest.layers if layer.window}
@@ -122,7 +147,7 @@ def _fitted(sizes: list[int], max_seq_len: int) -> list[int]:
     return sizes
 
 
-def _fixed_past_schedule(manifest: Manifest, quick: bool) -> list[Round]:
+def _fixed_past_schedule(manifest: Built, quick: bool) -> list[Round]:
     """For a concat engine whose profiles admit an empty past, and then none or only a long one."""
     limits = manifest.limits
     kv = min(manifest.kv, key=lambda kv: (not kv.past_len_max, kv.past_len_min))

@@ -1,0 +1,43 @@
+"""Measures what rounding does to a model's logits, by running the graph that ships."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from clikart_builder.decoder.oracle import Oracle, Reference
+from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.pack import Packed
+from clikart_builder.layouts.packed.run import PackedRun
+from clikart_builder.precision.rounding import with_rounding
+from clikart_plugins.errors import ClikartError
+from clikart_trt.bundle.manifest import Rounding
+from clikart_trt.check.answers import Answer, Sequences, all_logits, row_errors, typical
+
+MOST_ROUNDING = 0.2
+"""Of the largest logit, for a typical token. In bfloat16, SmolLM2-135M's is about 0.01."""
+
+
+def rounding_of(got: Sequence[Answer], expected: Sequence[Answer]) -> Rounding:
+    errors = row_errors(all_logits(got), all_logits(expected))
+    return Rounding(largest=float(errors.max()), typical=typical(errors))
+
+
+def measure_rounding(
+    analysis: Analysis, converted: ir.Model, dtype: str, tokens: Sequences, exact: Sequence[Answer]
+) -> Rounding:
+    """Refuses a graph that overflows, or that no longer computes the model."""
+    model = with_rounding(converted)
+    run: Reference = (
+        Oracle(analysis.decoder, model)
+        if analysis.layout == "concat"
+        else PackedRun(Packed(model, analysis.ops))
+    )
+    rounding = rounding_of(run.run(tokens), exact)
+    if rounding.typical > MOST_ROUNDING or not np.isfinite(rounding.largest):
+        wider = {"float16": "--dtype bfloat16", "bfloat16": "--dtype float32"}
+        raise ClikartError(
+            f"With its products in {dtype}, the model's logits are off by {rounding.largest:.2g} "
+            f"of the largest, so nothing was built. Try {wider.get(dtype, '--layout concat')}."
+        )
+    return rounding

@@ -1,0 +1,140 @@
+"""What a source and a bundle give for the same tokens, and the first layer where they part."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    from clikart_trt.cache import Cache
+    from clikart_trt.check.schedule import Round
+
+BANNED = 1e4
+Sequences = Sequence[Sequence[int]]
+EncoderInputs = Mapping[str, np.ndarray]
+"""An encoder-decoder's cross-attention and encoder inputs by name, for a batch of one."""
+
+
+class Answer(NamedTuple):
+    """A model's results for one sequence, in float32."""
+
+    logits: np.ndarray
+    """`[n, vocab]`."""
+    keys: list[np.ndarray]
+    """Per layer of the cache, `[kv_heads, n, size]`, at the model's own sizes."""
+    values: list[np.ndarray]
+
+
+class Stepper(Protocol):
+    cache: Cache
+
+    def step(
+        self, handles: Sequence[int], tokens: Sequences, logits: Literal["last", "all"]
+    ) -> torch.Tensor: ...
+
+
+def run_rounds(
+    runtime: Stepper, rounds: Sequence[Round], tokens: Sequences, encoder: EncoderInputs
+) -> list[Answer]:
+    """Each sequence's logits at the rounds' rows, and the latest keys and values of its cache."""
+    cache, handles = runtime.cache, []
+    logits: list[list[np.ndarray]] = [[] for _ in lengths_of(rounds)]
+    try:
+        for _ in logits:
+            handles.append(cache.add_sequence(encoder=encoder))
+        for step in rounds:
+            found = runtime.step(
+                [handles[span.sequence] for span in step.chunks],
+                [tokens[span.sequence][span.start : span.stop] for span in step.chunks],
+                "all" if step.all_logits else "last",
+            )
+            for (span, _), row in zip(step.rows(), found.cpu().numpy(), strict=True):
+                logits[span.sequence].append(row)
+        answers = []
+        for handle, rows in zip(handles, logits, strict=True):
+            layers = [layer.read() for layer in cache.snapshot(handle).layers]
+            keys, values = ([pair[part].numpy() for pair in layers] for part in (0, 1))
+            answers.append(Answer(np.array(rows), keys, values))
+        return answers
+    finally:
+        for handle in handles:
+            cache.free(handle)
+
+
+def lengths_of(rounds: Sequence[Round]) -> list[int]:
+    """How far each sequence gets."""
+    stops = {span.sequence: span.stop for step in rounds for span in step.chunks}
+    return [stops.get(sequence, 0) for sequence in range(max(stops) + 1)]
+
+
+def at_rows(answers: Sequence[Answer], rounds: Sequence[Round]) -> list[Answer]:
+    """Whole answers, cut to what `run_rounds` gives."""
+    rows = [(span.sequence, position) for step in rounds for span, position in step.rows()]
+    return [
+        Answer(
+            answer.logits[[position for own, position in rows if own == sequence]],
+            [keys[:, :length] for keys in answer.keys],
+            [values[:, :length] for values in answer.values],
+        )
+        for sequence, (answer, length) in enumerate(zip(answers, lengths_of(rounds), strict=False))
+    ]
+
+
+def all_logits(answers: Sequence[Answer]) -> np.ndarray:
+    return np.concatenate([answer.logits for answer in answers if len(answer.logits)])
+
+
+def row_errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Each row's largest difference, as a share of `scale_of(expected)`. NaN counts as infinite."""
+    with np.errstate(all="ignore"):
+        # A model may pin a logit at a huge value to ban a token, and rounding then moves it far.
+        banned = (expected <= -BANNED) & (got <= -BANNED / 2)
+        errors = np.where(banned, 0, np.abs(got - expected)).max(axis=-1, initial=0)
+    return np.where(np.isnan(errors), np.inf, errors / (scale_of(expected) or 1))
+
+
+def typical(errors: np.ndarray) -> float:
+    """The upper quartile. One token may honestly be far off, where a router tips over."""
+    return float(np.quantile(errors, 0.75, method="lower"))
+
+
+def scale_of(reference: np.ndarray) -> float:
+    """The largest magnitude, but for the logits of banned tokens."""
+    magnitudes = np.abs(reference)
+    return float(magnitudes.max(initial=0, where=magnitudes < BANNED))
+
+
+def first_divergence(
+    got: Sequence[Answer], expected: Sequence[Answer], share: float
+) -> tuple[int, str]:
+    """The first faulty layer, and how we know. A layer's keys and values come from its input."""
+    layers = len(expected[0].keys)
+    for layer in range(layers):
+        wrong = []
+        for name in ("keys", "values"):
+            held, wanted = ([getattr(a, name)[layer] for a in side] for side in (got, expected))
+            # A window may have dropped the earliest ones.
+            wanted = [w[:, w.shape[1] - h.shape[1] :] for w, h in zip(wanted, held, strict=True)]
+            errors = row_errors(np.concatenate(held, axis=1), np.concatenate(wanted, axis=1))
+            if errors.max(initial=0) > share:
+                wrong.append(name)
+        if wrong == ["keys"]:
+            return layer, (
+                f"Layer {layer} is the first to diverge: its keys differ and its values match, "
+                "which points to positions or rotary embedding."
+            )
+        if wrong and layer == 0:
+            return 0, f"Layer 0 is the first to diverge: its {' and '.join(wrong)} already differ."
+        if wrong:
+            return layer - 1, (
+                f"Layer {layer - 1} is the first to diverge: its keys and values match, and layer "
+                f"{layer}'s do not, which points to its attention or its MLP."
+            )
+    return layers - 1, (
+        f"Layer {layers - 1}, the last, is the first to diverge: all keys and values match, which "
+        "points to its attention, its MLP or the vocabulary projection."
+    )
