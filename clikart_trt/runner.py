@@ -74,8 +74,8 @@ class Runner:
         """
         if not self.backend.has_buckets:
             return
-        with self.exclusive():
-            handle = self.cache.add_sequence()
+        with self.exclusive(), self.cache.trial():
+            handle = self.cache.add_sequence(encoder=self.cache.encoder_inputs.blank())
             try:
                 for count in range(min(2, self.limits.max_tokens, self.limits.max_seq_len), 0, -1):
                     with self.prepare([handle], [count]) as step:

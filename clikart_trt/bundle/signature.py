@@ -5,6 +5,7 @@ from math import prod
 from typing import Literal
 
 from clikart_plugins.state import LayerSpec
+from clikart_trt.specs import ShapeProfile
 
 Role = Literal[
     "ids",  # [batch, new]
@@ -46,6 +47,28 @@ class Input:
     @property
     def head_size(self) -> int:
         return [dim for dim in self.dims if isinstance(dim, int)][-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderSignature:
+    """A bundle's encoder. It takes one sequence, and gives the decoder's encoder inputs."""
+
+    name: str
+    """Of its input, as are `dtype` and `shapes`."""
+    dtype: str
+    shapes: ShapeProfile
+    vocab: int | None = None
+    """Set if the input is token ids."""
+    fixed_length: int | None = None
+    """The positions of its output, if they never vary."""
+    start: tuple[int, ...] = ()
+    """The tokens with which the decoder begins, unless it is given others."""
+
+    @property
+    def length_axis(self) -> int | None:
+        """The input's axis that may vary."""
+        ranges = enumerate(zip(self.shapes.min, self.shapes.max, strict=True))
+        return next((axis for axis, (low, high) in ranges if low < high), None)
 
 
 @dataclass(frozen=True, kw_only=True)

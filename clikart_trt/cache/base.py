@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError
+from clikart_trt.cache.encoder import EncoderInput, EncoderInputs
 from clikart_trt.cache.host.digests import root_digest
 from clikart_trt.cache.host.sequences import Pending, Sequences
 from clikart_trt.cache.snapshot import FP8, Past, Snapshot
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
     from clikart_trt.cache.host.arrays import Ints
     from clikart_trt.cache.host.stats import CacheStats
 
-EncoderOutputs = Mapping[str, torch.Tensor | np.ndarray]
-"""An encoder-decoder's cross-attention keys and values and other encoder inputs, by name, each
-with a batch size of 1."""
+EncoderOutputs = Mapping[str, torch.Tensor | np.ndarray] | EncoderInput
+"""By name and for a batch of one: the input of the bundle's encoder, or else the decoder's
+cross-attention keys and values and other encoder inputs."""
 
 
 class Cache(ABC):
@@ -34,6 +35,7 @@ class Cache(ABC):
 
     can_fork = False
     prefix_reuse = False
+    encoder_inputs = EncoderInputs((), None)
 
     def __init__(
         self,
@@ -46,6 +48,8 @@ class Cache(ABC):
         self._sequences = Sequences(max_sequences, max_seq_len)
         self._pending: Pending | None = None
         self.layers = tuple(layers)
+        self._own_layers = tuple(s for s in layers if not getattr(s, "encoder_len", None))
+        """Those that the decoder writes: all but cross-attention's, which come last."""
         self.max_sequences = max_sequences
         self.max_seq_len = max_seq_len
         self.dtype = dtype
@@ -64,7 +68,7 @@ class Cache(ABC):
         """A new handle. The sequence starts with the longest cached prefix of `prompt` that leaves
         a token to compute, so feed it `prompt[cache.length(handle):]`.
 
-        Only sequences with the same `salt` reuse one another's keys.
+        Only sequences with the same `salt` and `encoder` reuse one another's keys.
         """
 
     def length(self, handle: int) -> int:
@@ -146,7 +150,7 @@ class Cache(ABC):
     def to_past_key_values(self, handle: int, dtype: torch.dtype | None = None) -> DynamicCache:
         """A copy for transformers, on the cache's device. FP8 comes as float32 unless told."""
         dtype = dtype or (torch.float32 if self.dtype == FP8 else self.dtype)
-        return self.snapshot(handle).to_past_key_values(self.layers, dtype, self.device)
+        return self.snapshot(handle).to_past_key_values(self._own_layers, dtype, self.device)
 
     def from_past_key_values(
         self,
@@ -159,7 +163,7 @@ class Cache(ABC):
         """A new sequence from transformers' cache of one sequence. With its `token_ids`, other
         prompts may reuse it."""
         ids = None if token_ids is None else self._sequences.checked_prompt(token_ids)
-        snapshot = Snapshot.from_past_key_values(past, self.layers, ids, root_digest(salt))
+        snapshot = Snapshot.from_past_key_values(past, self._own_layers, ids, root_digest(salt))
         return self._admit(snapshot, encoder=encoder)
 
     def fork(self, handle: int) -> int:

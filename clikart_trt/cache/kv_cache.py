@@ -19,9 +19,11 @@ from clikart_plugins.errors import CacheError, require_whole
 from clikart_plugins.indices import StepIndices
 from clikart_plugins.state import LayerPool, LayerSpec, group_layers
 from clikart_trt.cache.base import Cache, EncoderOutputs
+from clikart_trt.cache.cross import CrossKeys
 from clikart_trt.cache.device.memory import allocate, budget, copy_pages
 from clikart_trt.cache.device.step_buffer import StepBuffer
 from clikart_trt.cache.device.transfer import read_row, write_row
+from clikart_trt.cache.encoder import EncoderInputs, salted
 from clikart_trt.cache.host.allocator import NO_CHANGE, Allocator
 from clikart_trt.cache.host.arena import Arena
 from clikart_trt.cache.host.arrays import Ints
@@ -67,6 +69,7 @@ class KVCache(Cache):
         kv_amax: Sequence[tuple[float, float]] = (),
         prefix_reuse: bool = True,
         fingerprint: str = "",
+        encoder_inputs: EncoderInputs | None = None,
     ) -> None:
         super().__init__(layers, max_sequences, max_seq_len, dtype, _device(device))
         require_whole("block_size", block_size, 1)
@@ -95,17 +98,21 @@ class KVCache(Cache):
         ]
         self._arena = Arena(capacity, page_pools, max_seq_len)
         self._allocator = Allocator(self._arena, self._sequences.lengths, max_seq_len, block_size)
-        self._tables = self._allocator.tables
-        self._buffer = StepBuffer(
-            self._tables, group_layers(self.layers), max_sequences, self.device
-        )
+        tables = self._allocator.tables
+        self._tables = [table for table in tables if not table.group.spec.encoder_len]
+        """Those of the decoder's own keys, which come first."""
+        self._buffer = StepBuffer(tables, group_layers(self.layers), max_sequences, self.device)
         self._log = TokenLog(max_sequences, max_seq_len, block_size)
         self._allocation = NO_CHANGE
         self._offloaded: dict[int, Snapshot] = {}
         self._prefix_counts: Counter[str] = Counter()
+        self.encoder_inputs = encoder_inputs or EncoderInputs.of_layers(self.layers)
+        self._cross = CrossKeys(
+            self.layers, self._allocator, self._buffer, self._memory, dtype, self._scales
+        )
 
         pools = {}
-        for g, table in enumerate(self._tables):
+        for g, table in enumerate(tables):
             for layer, pages in zip(table.group.layers, self._memory[g].unbind(1), strict=True):
                 keys, values = pages.view(dtype).unbind(1)
                 indices = self._buffer.buffers[g]
@@ -121,11 +128,19 @@ class KVCache(Cache):
         salt: str | bytes | None = None,
         encoder: EncoderOutputs | None = None,
     ) -> int:
-        _refuse_encoder(encoder)
-        tokens, root = self._sequences.checked_prompt(prompt), root_digest(salt)
+        source = self.encoder_inputs.checked(encoder)
+        tokens, root = self._sequences.checked_prompt(prompt), salted(root_digest(salt), source)
         self._sequences.require_row()
         handle = self._sequences.new_handle()
         row = self._sequences.seat(handle, 0)
+        if source is not None:
+            try:
+                self._cross.add(row, root, source, self.encoder_inputs)
+            except BaseException:
+                self._end(handle, row)
+                raise
+            if self.prefix_reuse:
+                self._cross.offer(row, root)
         digests = []
         if self.prefix_reuse and len(tokens):
             digests = block_digests(root, tokens[:-1], self.block_size)
@@ -182,7 +197,11 @@ class KVCache(Cache):
             self._pending.freed += (row,)
         # Again, as a block's digest may have gone to another sequence's copy that is now evicted.
         self._publish(row)
+        self._end(handle, row)
+
+    def _end(self, handle: int, row: int) -> None:
         self._shorten(row, 0)
+        self._cross.drop(row)
         self._sequences.unseat(handle)
 
     def _shorten(self, row: int, length: int) -> None:
@@ -256,10 +275,13 @@ class KVCache(Cache):
         row, length = self._sequences.row(handle), self.length(handle)
         self._settle(row)
         layers = {}
-        for raw, table in zip(self._memory, self._tables, strict=True):
+        for raw, table in zip(self._memory, self._tables, strict=False):
             layers.update(read_row(raw, table, row, length, self.dtype, self._scales))
-        ordered = tuple(replace(layers[i], unpadded=s.unpadded) for i, s in enumerate(self.layers))
-        return Snapshot(length, ordered, self._log.tokens(row), self._log.root(row))
+        ordered = tuple(
+            replace(layers[i], unpadded=s.unpadded) for i, s in enumerate(self._own_layers)
+        )
+        tokens, root = self._log.tokens(row), self._log.root(row)
+        return Snapshot(length, ordered, tokens, root, self._cross.read(row))
 
     def offload(self, handle: int) -> None:
         """Moves a sequence to pinned host memory. It keeps its handle, and gives up its blocks and
@@ -299,10 +321,11 @@ class KVCache(Cache):
         encoder: EncoderOutputs | None = None,
         handle: int | None = None,
     ) -> int:
-        _refuse_encoder(encoder)
-        snapshot.require_suits(self.layers, self.max_seq_len)
+        source = None if snapshot.cross else self.encoder_inputs.checked(encoder)
+        snapshot.require_suits(self._own_layers, self.max_seq_len)
+        self._cross.require_suits(snapshot.cross)
         self._sequences.require_row()
-        length, root = snapshot.length, snapshot.root
+        length, root = snapshot.length, salted(snapshot.root, source)
         if any(layer.stored.itemsize < self.dtype.itemsize for layer in snapshot.layers):
             root = os.urandom(len(root))  # Other prompts must not get coarser keys than their own.
         tokens = snapshot.token_ids if self.prefix_reuse else snapshot.token_ids[:0]
@@ -313,17 +336,21 @@ class KVCache(Cache):
             self._buffer.forget()
         handle = self._sequences.new_handle() if handle is None else handle
         row = self._sequences.seat(handle, length)
-        for table, start, held in zip(self._tables, starts, pages, strict=True):
+        for table, start, held in zip(self._tables, starts, pages, strict=False):
             table.attach(row, start, held)
         try:
-            for raw, table, wanted in zip(self._memory, self._tables, new, strict=True):
+            for raw, table, wanted in zip(self._memory, self._tables, new, strict=False):
                 write_row(
                     raw, table, row, length, snapshot.layers, wanted, self.dtype, self._scales
                 )
+            if source is not None:
+                self._cross.add(row, root, source, self.encoder_inputs)
+            self._cross.write(row, root, snapshot.cross)
         except BaseException:  # The device may have no room for the copy's temporary.
-            self._shorten(row, 0)
-            self._sequences.unseat(handle)
+            self._end(handle, row)
             raise
+        if self.prefix_reuse:
+            self._cross.offer(row, root)
         self._log.start(row, root, tokens, digests)
         self._publish(row)
         return handle
@@ -340,14 +367,14 @@ class KVCache(Cache):
 
     def bytes_needed(self, length: int, chunk: int | None = None) -> int:
         counts = []
-        for table in self._tables:
+        for table in self._allocator.tables:
             window = table.group.spec.window if table.slides else None
             span = length if window is None else window + (chunk or length) + table.size - 2
             counts.append(table.group.pages_for(min(length, span)))
         return self._arena.bytes_of(counts)
 
     def stats(self) -> CacheStats:
-        groups = tuple(group_stats(table) for table in self._tables)
+        groups = tuple(group_stats(table) for table in self._allocator.tables)
         counts: dict[str, Any] = dict(self._prefix_counts)
         return CacheStats(
             capacity_bytes=self.capacity_bytes,
@@ -365,12 +392,7 @@ class KVCache(Cache):
         self._allocator.peak_bytes = size
 
     def check_integrity(self) -> None:
-        check_tables(self._tables, self._sequences.lengths)
-
-
-def _refuse_encoder(encoder: EncoderOutputs | None) -> None:
-    if encoder:
-        raise CacheError("This model is no encoder-decoder, so it takes no encoder inputs.")
+        check_tables(self._allocator.tables, self._sequences.lengths)
 
 
 def _scales(

@@ -90,11 +90,13 @@ class Snapshot:
     token_ids: np.ndarray
     """Those of the leading tokens, as far as the cache was told them."""
     root: bytes
-    """The digest of the sequence's salt."""
+    """The digest of the sequence's salt, and of its encoder's input."""
+    cross: tuple[LayerSnapshot, ...] = ()
+    """The encoder's keys and values, for each cross-attention layer. `layers` has the others."""
 
     def truncated(self, length: int) -> Snapshot:
         layers = tuple(layer.between(min(layer.start, length), length) for layer in self.layers)
-        return Snapshot(length, layers, self.token_ids[:length], self.root)
+        return replace(self, length=length, layers=layers, token_ids=self.token_ids[:length])
 
     def require_suits(self, specs: Sequence[LayerSpec], max_seq_len: int) -> None:
         if len(self.layers) != len(specs):
@@ -131,6 +133,9 @@ class Snapshot:
             "scales": json.dumps([layer.scales for layer in self.layers]),
             "xxh128": self._checksum(),
         }
+        if self.cross:
+            tensors |= {f"cross.{i}": one.stored.contiguous() for i, one in enumerate(self.cross)}
+            metadata["cross_scales"] = json.dumps([layer.scales for layer in self.cross])
         try:
             with TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
                 staged = Path(folder, "sequence")
@@ -154,7 +159,13 @@ class Snapshot:
                     layers.append(LayerSnapshot(length - stored.shape[2], stored, scales))
                 token_ids = file.get_tensor("token_ids").numpy().astype(np.int32)
                 root = bytes.fromhex(metadata["root"])
-                snapshot = cls(length, tuple(layers), token_ids, root)
+                cross = tuple(
+                    LayerSnapshot(0, file.get_tensor(f"cross.{i}"), (float(keys), float(values)))
+                    for i, (keys, values) in enumerate(
+                        json.loads(metadata.get("cross_scales", "[]"))
+                    )
+                )
+                snapshot = cls(length, tuple(layers), token_ids, root, cross)
                 if snapshot._checksum() != metadata["xxh128"]:
                     raise ValueError("its checksum is wrong")
                 if token_ids.ndim != 1 or len(token_ids) > length:
@@ -169,7 +180,7 @@ class Snapshot:
 
     def _checksum(self) -> str:
         digest = xxh128(self.root + self.token_ids.astype("<i4").tobytes())
-        for layer in self.layers:
+        for layer in (*self.layers, *self.cross):
             digest.update(struct.pack("<qdd", layer.start, *layer.scales))
             digest.update(layer.stored.contiguous().view(torch.uint8).numpy().ravel().data)
         return digest.hexdigest()

@@ -27,12 +27,16 @@ class LayerSpec:
     window: int | None = None
     unpadded: tuple[int, int] | None = field(default=None, compare=False)
     """The model's own key and value sizes, where zeros fill them up to `head_dim`."""
+    encoder_len: int | None = None
+    """Set for cross-attention, whose keys an encoder writes once: the most that it writes."""
 
     def __post_init__(self) -> None:
         require_whole("LayerSpec.kv_heads", self.kv_heads, 1)
         require_whole("LayerSpec.head_dim", self.head_dim, 1)
         if self.window is not None:
             require_whole("LayerSpec.window", self.window, 1)
+        if self.encoder_len is not None:
+            require_whole("LayerSpec.encoder_len", self.encoder_len, 1)
         if self.layout not in ("paged", "continuous"):
             raise CacheError(
                 f"LayerSpec.layout must be 'paged' or 'continuous', not {self.layout!r}."

@@ -12,7 +12,8 @@ from clikart_trt.bundle.manifest import Manifest
 from clikart_trt.cache.base import Cache, EncoderOutputs
 from clikart_trt.cache.concat.batching import Batching, Chunk
 from clikart_trt.cache.concat.buffers import Batch, SwapBuffers
-from clikart_trt.cache.concat.encoder import Encoded, EncoderInputs
+from clikart_trt.cache.concat.encoder import batched
+from clikart_trt.cache.encoder import Encoded, Encoder, EncoderInputs
 from clikart_trt.cache.host.arrays import NOTHING, Ints
 from clikart_trt.cache.host.digests import root_digest
 from clikart_trt.cache.host.sequences import Pending, require_shorter
@@ -42,7 +43,13 @@ class ConcatCache(Cache):
     """Every sequence has room for `max_seq_len` tokens from the start, and shares nothing."""
 
     def __init__(
-        self, manifest: Manifest, dtype: torch.dtype, device: torch.device, *, bucketed: bool
+        self,
+        manifest: Manifest,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        bucketed: bool,
+        encoder: Encoder | None = None,
     ) -> None:
         """With `bucketed`, runs are padded to a few shapes where that changes no result."""
         limits, signature = manifest.limits, manifest.signature
@@ -50,7 +57,8 @@ class ConcatCache(Cache):
         self._pairs = [(key.name, value.name) for key, value in signature.kv_pairs]
         self._batching = Batching.of(manifest, bucketed=bucketed)
         self._buffers = SwapBuffers(signature, self._batching, self.max_sequences, dtype, device)
-        self._encoder_inputs = EncoderInputs(manifest, dtype, device)
+        lengths = [p.dims["encoder"][2] for p in manifest.profiles if "encoder" in p.dims]
+        self.encoder_inputs = EncoderInputs(signature.inputs, max(lengths, default=None), encoder)
         self._encoded: dict[int, Encoded] = {}
         """By row."""
         self._encoder_feeds: WeakKeyDictionary[Batch, dict[str, torch.Tensor]] = WeakKeyDictionary()
@@ -65,7 +73,14 @@ class ConcatCache(Cache):
     ) -> int:
         self._sequences.checked_prompt(prompt)
         self._sequences.require_row()
-        encoded = self._encoder_inputs.checked(encoder)
+        source, encoded = self.encoder_inputs.checked(encoder), Encoded(0, {})
+        if source is not None:
+            encoded = self.encoder_inputs.encode(source)
+            if source.given is encoded:  # The caller's tensors may be anywhere.
+                inputs = self.encoder_inputs.inputs
+                encoded = Encoded(
+                    encoded.length, batched(inputs, [encoded], self.dtype, self.device)
+                )
         handle = self._sequences.new_handle()
         self._encoded[self._sequences.seat(handle, 0)] = encoded
         return handle
@@ -138,7 +153,9 @@ class ConcatCache(Cache):
         columns = np.arange(batching.static_width or batch.width + new)
         if batch not in self._encoder_feeds:
             encoded = [self._encoded[batch.rows[line]] for line in lines]
-            self._encoder_feeds[batch] = self._encoder_inputs.batched(encoded)
+            self._encoder_feeds[batch] = batched(
+                self.encoder_inputs.inputs, encoded, self.dtype, self.device
+            )
         return Run(
             firsts[lines, None] + np.minimum(np.arange(new), counts[lines, None] - 1),
             np.minimum(batch.width - starts + np.arange(new), self.max_seq_len - 1),

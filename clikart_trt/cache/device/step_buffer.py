@@ -115,7 +115,7 @@ class StepBuffer:
                 if len(outdated) or (changes and len(changes[g].passed)):
                     offsets[:] = table.starts[rows] // table.size * table.size
                 released = bool(np.count_nonzero(offsets))
-            keys[:] = step.new - offsets if released else step.new
+            keys[:] = step.new - offsets if released else table.served(rows, step.new)
             longest = int(keys[keys.argmax()])
             if not paged:
                 start[:], slots[:] = step.old, table.pages[rows, 0]

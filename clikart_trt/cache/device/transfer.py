@@ -1,6 +1,6 @@
 """Copies one row's keys and values out of its pages, and into them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ def write_row(
     table: PageTable,
     row: int,
     length: int,
-    layers: Sequence[LayerSnapshot],
+    layers: Sequence[LayerSnapshot] | Mapping[int, LayerSnapshot],
     wanted: np.ndarray,
     dtype: torch.dtype,
     scales: Sequence[Scales],

@@ -7,6 +7,7 @@ import numpy as np
 
 from clikart_trt.cache.host.arena import Arena
 from clikart_trt.cache.host.arrays import NOTHING
+from clikart_trt.cache.host.cross import CrossTable
 from clikart_trt.cache.host.sequences import Growth
 from clikart_trt.cache.host.tables import NO_CELLS, Cells, PageTable, TableChange
 
@@ -34,7 +35,12 @@ NO_CHANGE = Allocation(NOTHING)
 class Allocator:
     def __init__(self, arena: Arena, lengths: np.ndarray, max_seq_len: int, block_size: int):
         self.arena = arena
-        self.tables = [PageTable(p, len(lengths), max_seq_len, block_size) for p in arena.pools]
+        self.tables = [
+            (CrossTable if pool.group.spec.encoder_len else PageTable)(
+                pool, len(lengths), max_seq_len, block_size
+            )
+            for pool in arena.pools
+        ]
         self.peak_bytes = 0
         self._lengths = lengths
         self._writable_until = np.zeros_like(lengths)
@@ -122,14 +128,17 @@ class Allocator:
         """Makes the next step of a row, or of all, look at the pages before it writes."""
         self._writable_until[row] = 0
 
+    def tick(self) -> int:
+        """The time of a release, by which cached pages are evicted."""
+        self._clock += 1
+        return self._clock
+
     def note_peak(self) -> None:
         self.peak_bytes = max(self.peak_bytes, self.arena.used_bytes)
 
     def share(self, source: int, target: int) -> None:
         for table in self.tables:
-            pages = table.held(source, self._lengths[source])
-            table.pool.share(pages)
-            table.attach(target, table.starts[source], pages)
+            table.share(source, target, self._lengths[source])
         self.recheck(source)
 
     def trim(self, row: int, keep: int) -> None:
@@ -164,18 +173,26 @@ class Allocator:
     ) -> tuple[list[np.ndarray], list[np.ndarray], bool]:
         """Pages for a sequence from outside, which has each group's keys from `starts` on.
 
-        Full blocks that the cache still has are shared. Returns each group's pages, which of them
-        are new and must be filled, and whether other pages moved.
+        Full blocks that the cache still has are shared. Returns what `take` does. The groups past
+        `starts`, which are cross-attention's, get none.
         """
-        pages, needed = [], 0
-        for table, start in zip(self.tables, starts, strict=True):
+        pages = [NOTHING] * len(self.tables)
+        for g, (table, start) in enumerate(zip(self.tables, starts, strict=False)):
             found = np.full(table.group.pages_for(length), -1)
             if table.group.paged:
                 found[: len(digests)] = table.find(digests)
-            found = found[start // table.size :]
+            pages[g] = found[start // table.size :]
+        return self.take(pages)
+
+    def take(self, pages: list[np.ndarray]) -> tuple[list[np.ndarray], list[np.ndarray], bool]:
+        """Shares each group's `pages`, and puts a new one in place of each -1.
+
+        Returns each group's pages, which of them must be filled, and whether other pages moved.
+        """
+        pages, needed = [found.copy() for found in pages], 0
+        for table, found in zip(self.tables, pages, strict=True):
             live = np.count_nonzero(table.pool.refs[found[found >= 0]])
             needed += (len(found) - int(live)) * table.group.page_bytes
-            pages.append(found)
         if needed > self.arena.free_bytes:
             raise self.arena.full("The sequence", needed)
         missing = [found < 0 for found in pages]

@@ -25,7 +25,8 @@ class RowGroup:
         return self.spec.layout == "paged"
 
     def pages_for(self, length: int) -> int:
-        return -(-length // self.page_tokens)
+        """Cross-attention may take its longest encoder's at any length."""
+        return -(-(self.spec.encoder_len or length) // self.page_tokens)
 
 
 def row_groups(
@@ -33,11 +34,14 @@ def row_groups(
 ) -> list[RowGroup]:
     if not layers or not all(isinstance(spec, LayerSpec) for spec in layers):
         raise CacheError("A cache takes a list with one LayerSpec for each layer.")
+    cross = [bool(spec.encoder_len) for spec in layers]
+    if cross != sorted(cross) or cross[0] or any(s.encoder_len and s.window for s in layers):
+        raise CacheError("Cross-attention layers come after all others, and have no window.")
     group_of_layer, groups = group_layers(layers), []
     for group in range(max(group_of_layer) + 1):
         members = tuple(layer for layer, own in enumerate(group_of_layer) if own == group)
         spec = layers[members[0]]
-        tokens = block_size if spec.layout == "paged" else max_seq_len
+        tokens = block_size if spec.layout == "paged" else spec.encoder_len or max_seq_len
         size = len(members) * spec.values_per_token * tokens * itemsize
         groups.append(RowGroup(spec, members, int(tokens), int(size)))
     return groups

@@ -87,8 +87,8 @@ def check_tables(tables: Sequence[PageTable], lengths: np.ndarray) -> None:
 
 
 def _count_faults(table: PageTable, lengths: np.ndarray) -> dict[str, int]:
-    pool = table.pool
-    held = [table.held(row, lengths[row]) for row in lengths.nonzero()[0].tolist()]
+    pool, rows = table.pool, table.served(np.arange(len(lengths)), lengths).nonzero()[0]
+    held = [table.held(row, lengths[row]) for row in rows.tolist()]
     owners = np.bincount(np.concatenate([NOTHING, *held]), minlength=len(pool.refs))
     cached = (owners == 0) & (pool.hashed > 0)
     states = np.bincount(pool.stack[: pool.free], minlength=len(owners)) + (owners > 0) + cached

@@ -80,6 +80,16 @@ class PageTable:
     def held(self, row: int, length: int) -> np.ndarray:
         return self.pages[row, self.columns(row, length)]
 
+    def share(self, source: int, target: int, length: int) -> None:
+        """Gives an empty row the pages of another."""
+        pages = self.held(source, length)
+        self.pool.share(pages)
+        self.attach(target, self.starts[source], pages)
+
+    def served(self, rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Where the keys of rows with these lengths end."""
+        return lengths
+
     def propose(
         self, rows: np.ndarray, old: np.ndarray, new: np.ndarray, maybe_shared: np.ndarray
     ) -> TableChange:

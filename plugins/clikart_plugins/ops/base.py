@@ -74,7 +74,7 @@ class Op:
 
 
 def states_of(ops: Sequence[Op], layout: CacheLayout) -> list[State]:
-    """The layers of a model's cache, in order."""
+    """The layers of a model's cache, in order. Those of cross-attention come last."""
     states: dict[int, State] = {}
     for index, op in enumerate(ops):
         kept = op.state(layout)
@@ -82,7 +82,7 @@ def states_of(ops: Sequence[Op], layout: CacheLayout) -> list[State]:
             states[index] = State(kept, index, (index,))
         elif kept is not None:
             states[kept] = replace(states[kept], readers=(*states[kept].readers, index))
-    return list(states.values())
+    return sorted(states.values(), key=lambda state: bool(state.spec.encoder_len))
 
 
 class Executor(Protocol):
