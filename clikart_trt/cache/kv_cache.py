@@ -80,7 +80,7 @@ class KVCache(Cache):
         self.fingerprint = fingerprint
 
         groups = row_groups(self.layers, block_size, max_seq_len, dtype.itemsize)
-        self._scales = _scales(dtype, kv_amax, len(self.layers))
+        self._scales = _scales(dtype, kv_amax, self.layers)
         capacity = budget(
             groups,
             self.device,
@@ -278,7 +278,8 @@ class KVCache(Cache):
         for raw, table in zip(self._memory, self._tables, strict=False):
             layers.update(read_row(raw, table, row, length, self.dtype, self._scales))
         ordered = tuple(
-            replace(layers[i], unpadded=s.unpadded) for i, s in enumerate(self._own_layers)
+            replace(layers[i], unpadded=s.unpadded, latent=s.latent)
+            for i, s in enumerate(self._own_layers)
         )
         tokens, root = self._log.tokens(row), self._log.root(row)
         return Snapshot(length, ordered, tokens, root, self._cross.read(row))
@@ -396,8 +397,9 @@ class KVCache(Cache):
 
 
 def _scales(
-    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], layers: int
+    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], specs: Sequence[LayerSpec]
 ) -> list[Scales]:
+    layers = len(specs)
     if dtype != FP8:
         return [(1.0, 1.0)] * layers
     if len(kv_amax) != layers or not all(isfinite(a) for pair in kv_amax for a in pair):
@@ -405,7 +407,9 @@ def _scales(
             f"An FP8 cache needs kv_amax: the largest |key| and |value| of each of its {layers} "
             "layers. A bundle's manifest has them."
         )
-    return [(fp8_scale(keys), fp8_scale(values)) for keys, values in kv_amax]
+    # The halves of a latent are one row, so they share a scale.
+    pairs = [(max(p),) * 2 if spec.latent else p for p, spec in zip(kv_amax, specs, strict=True)]
+    return [(fp8_scale(keys), fp8_scale(values)) for keys, values in pairs]
 
 
 def _device(asked: str | torch.device) -> torch.device:

@@ -47,26 +47,33 @@ class LayerSnapshot:
     """`[2, kv_heads, n, head_dim]`: the keys and the values, each divided by its scale."""
     scales: Scales = (1.0, 1.0)
     unpadded: tuple[int, int] | None = None
-    """As `LayerSpec.unpadded`."""
+    latent: bool = False
+    """Both as in `LayerSpec`."""
 
     @classmethod
     def of(
         cls, start: int, keys: torch.Tensor, values: torch.Tensor, spec: LayerSpec
     ) -> LayerSnapshot:
         """From `[kv_heads, n, size]` keys and values, at the model's own sizes or padded."""
-        if (keys.shape[-1], values.shape[-1]) == spec.unpadded:
+        own_sizes = (keys.shape[-1], values.shape[-1]) == spec.unpadded
+        if own_sizes and spec.latent and keys.shape[:-1] == values.shape[:-1]:
+            row = torch.cat([keys, values], -1)
+            keys, values = pad(row, (0, 2 * spec.head_dim - row.shape[-1])).chunk(2, -1)
+        elif own_sizes and not spec.latent:
             keys, values = (pad(t, (0, spec.head_dim - t.shape[-1])) for t in (keys, values))
         if keys.shape != values.shape:
             raise CacheError(
                 f"Keys of shape {tuple(keys.shape)} and values of shape {tuple(values.shape)} do "
                 "not suit this model."
             )
-        return cls(start, torch.stack([keys, values]), unpadded=spec.unpadded)
+        return cls(start, torch.stack([keys, values]), unpadded=spec.unpadded, latent=spec.latent)
 
     def read(self, dtype: torch.dtype = torch.float32) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys and the values, `[kv_heads, n, size]` each, at the model's own sizes."""
         keys, values = self.stored_as(dtype, (1.0, 1.0))
         key_dim, value_dim = self.unpadded or (None, None)
+        if self.latent and self.unpadded:
+            keys, values = torch.cat([keys, values], -1).tensor_split([self.unpadded[0]], -1)
         return keys[..., :key_dim], values[..., :value_dim]
 
     def stored_as(self, dtype: torch.dtype, scales: Scales) -> torch.Tensor:

@@ -29,6 +29,8 @@ class LayerSpec:
     """The model's own key and value sizes, where zeros fill them up to `head_dim`."""
     encoder_len: int | None = None
     """Set for cross-attention, whose keys an encoder writes once: the most that it writes."""
+    latent: bool = field(default=False, compare=False)
+    """The model's key and value lie end to end in one row, and are stored as its two halves."""
 
     def __post_init__(self) -> None:
         require_whole("LayerSpec.kv_heads", self.kv_heads, 1)

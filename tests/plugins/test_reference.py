@@ -21,14 +21,17 @@ FEATURES = {
     "alibi": replace(BASE, alibi_slopes=SLOPES),
     "sinks": replace(BASE, sinks=SINKS),
     "all": replace(BASE, window=19, softcap=1.5, alibi_slopes=SLOPES, sinks=SINKS),
+    "chunked": replace(BASE, window=6, chunked=True),
+    "chunked-softcap": replace(BASE, window=7, chunked=True, softcap=1.5),
+    "latent": replace(BASE, head_dim=16, latent=True),
 }
 STEPS = [[9, 1, 0], [1, 3, 21], [1, 1, 1], [17, 0, 2], [1, 1, 1]]
 BLOCK, LONGEST = 4, 32
 
 
 def random_qkv(params, tokens):
-    heads = (params.heads, params.kv_heads, params.kv_heads)
-    return [torch.randn(tokens, count, params.head_dim) for count in heads]
+    k, v = torch.randn(2, tokens, params.kv_heads, params.stored_dim)
+    return [torch.randn(tokens, params.heads, params.head_dim), k, v]
 
 
 def test_the_definition_equals_scalar_arithmetic():
@@ -48,6 +51,25 @@ def test_the_definition_equals_scalar_arithmetic():
             torch.testing.assert_close(got[i - 2, h], mixed / (sum(weights) + math.exp(SINKS[h])))
 
 
+def test_each_chunk_is_a_sequence_of_its_own():
+    torch.manual_seed(0)
+    qkv = random_qkv(BASE, 20)
+    apart = zip(*(tensor.split(6) for tensor in qkv), strict=True)
+    expected = torch.cat([plain_attention(BASE, *chunk) for chunk in apart])
+    torch.testing.assert_close(plain_attention(FEATURES["chunked"], *qkv), expected)
+
+
+def test_a_latent_row_is_both_key_and_value():
+    torch.manual_seed(0)
+    q, k, v = random_qkv(FEATURES["latent"], 9)
+    row = torch.cat([k, v], -1).transpose(0, 1)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.transpose(0, 1), row, row, is_causal=True, scale=0.4, enable_gqa=True
+    )
+    got = plain_attention(FEATURES["latent"], q, k, v)
+    torch.testing.assert_close(got, expected.transpose(0, 1))
+
+
 def test_a_long_prompt_equals_its_tokens_taken_one_by_one():
     torch.manual_seed(0)
     q, k, v = random_qkv(BASE, 600)
@@ -59,7 +81,7 @@ def test_a_long_prompt_equals_its_tokens_taken_one_by_one():
 
 def nan_pool(params, pages, page_size, dtype, spare, scale):
     """Keys and values inside an arena whose pages end in `spare` unused elements."""
-    shape = (2, params.kv_heads, page_size, params.head_dim)
+    shape = (2, params.kv_heads, page_size, params.stored_dim)
     arena = torch.full((pages, math.prod(shape) + spare), math.nan).to(dtype)
     keys, values = arena[:, : math.prod(shape)].unflatten(1, shape).unbind(1)
     return LayerPool(keys, values, 0, None, scale, scale)

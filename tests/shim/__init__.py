@@ -111,10 +111,10 @@ class ShimAttention(KernelAttention):
         self.launcher = ShimLauncher(target)
         super().__init__(layers, pools, dtype=dtype, max_tokens=max_tokens, launcher=self.launcher)
 
-    def run(self, layer, q, k, v, out):
-        if out.dtype != torch.float32:
-            return super().run(layer, q, k, v, out)
-        rounded = [tensor.to(self._dtype) for tensor in (q, k, v, out)]
+    def run(self, layer, *tensors):
+        if (out := tensors[-1]).dtype != torch.float32:
+            return super().run(layer, *tensors)
+        rounded = [tensor.to(self._dtype) for tensor in tensors]
         super().run(layer, *rounded)
         out.copy_(rounded[-1])
         return None

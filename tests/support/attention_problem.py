@@ -73,8 +73,9 @@ class Problem:
         self.step = StepIndices(*buffers[:3], slots, None, int(self.lengths.max()), self.host)
 
         self.q, self.k, self.v = (
-            self._random(self.tokens + padding, heads, params.head_dim)
-            for heads in (params.heads, params.kv_heads, params.kv_heads)
+            self._random(self.tokens + padding, *sizes)
+            for sizes in [(params.heads, params.head_dim)]
+            + [(params.kv_heads, params.stored_dim)] * 2
         )
         for tensor in (self.q, self.k, self.v):
             tensor[self.tokens :] = torch.nan
@@ -88,8 +89,10 @@ class Problem:
         self.row = torch.tensor(key % self.page_size, device=device)
         self.is_new = torch.tensor(key >= (self.lengths - self.counts)[sequence], device=device)
 
-        arena = self._random(pages, 2, params.kv_heads, self.page_size, params.head_dim)
-        self.scales = (KEY_SCALE, VALUE_SCALE) if fp8 else (1.0, 1.0)
+        arena = self._random(pages, 2, params.kv_heads, self.page_size, params.stored_dim)
+        self.scales = (
+            (KEY_SCALE, KEY_SCALE if params.latent else VALUE_SCALE) if fp8 else (1.0, 1.0)
+        )
         if fp8:
             arena = self._as_stored(arena, KEY_SCALE)
         empty = torch.ones(pages, self.page_size, dtype=torch.bool, device=device)

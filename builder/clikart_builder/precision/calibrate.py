@@ -132,7 +132,7 @@ class _CheckedRun(PackedRun):
         self.ranges: dict[str, float] = {}
 
     def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
-        for index in map(op.inputs.index, op.stored):
+        for index in (*map(op.inputs.index, op.stored), *range(len(op.inputs), len(inputs))):
             inputs[index] = inputs[index].clone()
             last, scale = inputs[index][-lengths[-1] :], fp8_scale(_largest(inputs[index].numpy()))
             last.copy_((last / scale).to(FP8).float() * scale)

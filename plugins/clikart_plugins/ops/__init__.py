@@ -1,8 +1,10 @@
 """One folder for each op. This list and the one in `executors.py` are all that name them."""
 
-from clikart_plugins.ops.attention.params import AttentionParams
+from typing import get_args
+
+from clikart_plugins.ops.attention.params import AttentionParams, SharedAttention
 from clikart_plugins.ops.base import Op
 
-AnyOp = AttentionParams
-OP_TYPES: dict[str, type[Op]] = {kind.op_type: kind for kind in (AttentionParams,)}
+AnyOp = AttentionParams | SharedAttention
+OP_TYPES: dict[str, type[Op]] = {kind.op_type: kind for kind in get_args(AnyOp)}
 """By the `op_type` of their ONNX nodes."""

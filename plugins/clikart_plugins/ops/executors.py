@@ -21,7 +21,8 @@ MakeExecutor = Callable[..., Executor]
 
 class Implementation(NamedTuple):
     definition: Callable[..., Any]
-    """`definition(op, *inputs)`: the output, or a tuple of them, for one whole sequence."""
+    """`definition(op, *inputs)`: the output, or a tuple of them, for one whole sequence.
+    An op that reads another's state gets that one's `stored` inputs after its own."""
     reference: MakeExecutor
     kernel: MakeExecutor
 
@@ -31,8 +32,13 @@ IMPLEMENTATIONS: dict[type[Op], Implementation] = {
 }
 
 
+def _kind_of(op: Op) -> type[Op]:
+    """A variant of an op is a subclass, and shares its executor, so a step is planned once."""
+    return next(kind for kind in type(op).__mro__ if kind in IMPLEMENTATIONS)
+
+
 def run_uncached(op: Op, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    results = IMPLEMENTATIONS[type(op)].definition(op, *inputs)
+    results = IMPLEMENTATIONS[_kind_of(op)].definition(op, *inputs)
     return [part.contiguous() for part in (results if isinstance(results, tuple) else [results])]
 
 
@@ -55,8 +61,8 @@ class Executors:
         pool_of = {reader: pool for state, pool in states for reader in state.readers}
         self.by_kind: dict[type[Op], Executor] = {}
         self._places: dict[int, tuple[Any, int]] = {}
-        for kind in dict.fromkeys(map(type, ops)):
-            own = [index for index, op in enumerate(ops) if type(op) is kind]
+        for kind in dict.fromkeys(map(_kind_of, ops)):
+            own = [index for index, op in enumerate(ops) if _kind_of(op) is kind]
             usual = IMPLEMENTATIONS[kind]
             make = replaced.get(kind) or (usual.kernel if kernels else usual.reference)
             executor = self.by_kind[kind] = make(

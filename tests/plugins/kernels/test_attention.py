@@ -41,6 +41,12 @@ LAYERS = {
         {"dtype": BF16},
     ),
     "256-softcap": (layer(4, 2, 256, softcap=2.0), {}),
+    "chunked": (layer(6, 2, 64, window=48, chunked=True), {}),
+    "long-chunks": (layer(6, 2, 64, window=340, chunked=True), {}),
+    "512": (layer(4, 1, 512), {"dtype": BF16}),
+    "272-fp8-pages-of-5": (layer(4, 2, 272), {"fp8": True, "page_size": 5}),
+    "latent-576": (layer(5, 1, 576, latent=True), {}),
+    "latent-96-fp8": (layer(20, 1, 96, latent=True), {"fp8": True}),
 }
 
 
@@ -74,7 +80,7 @@ def test_one_long_sequence_is_split_and_merged_the_same_way_each_time(machine, p
 
 
 @pytest.mark.parametrize(
-    "name", ["gqa-64", "mqa", "gqa-128-fp8-bf16", "32-alibi-pages-of-4", "sinks"]
+    "name", ["gqa-64", "mqa", "gqa-128-fp8-bf16", "32-alibi-pages-of-4", "sinks", "latent-576"]
 )
 @pytest.mark.parametrize("neighbour", [1, 20], ids=["decode", "mixed"])
 def test_shared_prefixes(machine, name, neighbour):
@@ -150,14 +156,26 @@ def test_random_steps(machine, seed):
 
 
 @pytest.mark.parametrize("step", [DECODE, MIXED], ids=["decode", "mixed"])
-def test_the_tiles_of_a_gpu_with_little_shared_memory(step):
-    """Only two slots in the ring, and 64 rows."""
+@pytest.mark.parametrize("name", ["gqa-128", "latent-576"])
+def test_the_tiles_of_a_gpu_with_little_shared_memory(name, step):
+    """Only two slots in the ring, and few rows."""
     target = TARGETS[86]._replace(multiprocessors=3)
-    check(Problem(layer(8, 2, 128), **step), ShimAttention, target=target)
+    check(Problem(LAYERS[name][0], **step), ShimAttention, target=target)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gqa-128", "gqa-128-fp8-bf16", "256-softcap", "continuous"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gqa-128",
+        "gqa-128-fp8-bf16",
+        "256-softcap",
+        "continuous",
+        "512",
+        "latent-576",
+        "long-chunks",
+    ],
+)
 @pytest.mark.parametrize(
     ("past", "new"),
     [([100_000], [1]), ([0, 3000], [4096, 700]), (list(range(7, 7000, 35)), [1] * 200)],

@@ -20,11 +20,16 @@ MAIN = {
     "128-bf16-fp8": {"head_dim": 128, "bf16": True, "fp8": True},
     "256-bf16-softcap": {"head_dim": 256, "bf16": True, "softcap": True},
 }
+WIDE = {
+    "512-bf16": {"head_dim": 512, "bf16": True},
+    "latent-576": {"head_dim": 576, "latent": True},
+}
 OTHERS = {
     "32": {"head_dim": 32},
     "80-alibi": {"head_dim": 80, "alibi": True},
     "96-fp8": {"head_dim": 96, "fp8": True},
     "128": {"head_dim": 128},
+    "128-chunked": {"head_dim": 128, "chunked": True},
 }
 
 
@@ -38,10 +43,11 @@ def ptx_of(program):
 @pytest.mark.parametrize(
     ("architecture", "name"),
     [(architecture, name) for architecture in TARGETS for name in MAIN]
-    + [(90, name) for name in OTHERS],
+    + [(90, name) for name in OTHERS]
+    + [(architecture, name) for architecture in (89, 90) for name in WIDE],
 )
 def test_uses_tensor_cores_and_asynchronous_loads_without_spills(architecture, name):
-    variant = choose_variant(TARGETS[architecture], **(MAIN | OTHERS)[name])
+    variant = choose_variant(TARGETS[architecture], **(MAIN | OTHERS | WIDE)[name])
     compiled = compile_source(variant.source, architecture)
     ptx = ptx_of(compiled.program)
 

@@ -67,6 +67,8 @@ def test_prefill_skips_the_tiles_that_the_mask_or_the_window_hides():
         (layer(4, 1, 128), {}),
         (layer(4, 1, 128), {"fp8": True, "dtype": torch.bfloat16}),
         (layer(4, 1, 256, softcap=2.0), {}),
+        (layer(4, 1, 512), {"dtype": torch.bfloat16}),
+        (layer(4, 1, 576, latent=True), {}),
     ],
     ids=lambda value: getattr(value, "head_dim", ""),
 )

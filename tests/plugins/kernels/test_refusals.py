@@ -17,8 +17,8 @@ PARAMS = layer(4, 2, 64)
 @pytest.mark.parametrize(
     ("params", "fp8", "message"),
     [
-        (layer(4, 2, 100), False, "multiples of 8 up to 256, and this one is 100"),
-        (layer(4, 2, 512), False, "--layout concat"),
+        (layer(4, 2, 100), False, "multiples of 8 up to 512, and this one is 100"),
+        (layer(4, 2, 520), False, "--layout concat"),
         (layer(4, 2, 72), True, "16-bit cache"),
         (layer(5, 2, 64), False, "5 query heads"),
         (layer(4, 2, 64, scale=0.0), False, "scale must be positive"),

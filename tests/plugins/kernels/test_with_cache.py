@@ -6,28 +6,29 @@ import pytest
 import torch
 
 from clikart_plugins.ops.attention.kernel import Args, KernelAttention
+from clikart_plugins.ops.attention.params import SharedAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention
-from clikart_trt import KVCache, LayerSpec
+from clikart_trt import KVCache
 from tests.shim import ShimLauncher
 from tests.support.attention_problem import layer
 
 LAYERS = [layer(6, 2, 64), layer(6, 2, 64, window=40), layer(4, 1, 128), layer(6, 2, 64)]
-LAYOUTS = ["paged", "paged", "continuous", "paged"]
+LAYERS += [layer(6, 2, 64, window=27, chunked=True), layer(5, 1, 576, latent=True)]
+LAYERS += [SharedAttention(heads=4, kv_heads=2, head_dim=64, scale=0.2, window=40, source=1)]
+LAYOUTS = ["paged", "paged", "continuous", "paged", "paged", "paged"]
 
 
 class Model:
     def __init__(self, make, device):
-        specs = [
-            LayerSpec(kv_heads=p.kv_heads, head_dim=p.head_dim, window=p.window, layout=layout)
-            for p, layout in zip(LAYERS, LAYOUTS, strict=True)
-        ]
+        specs = [p.state(layout) for p, layout in zip(LAYERS[:-1], LAYOUTS, strict=True)]
         self.cache = KVCache(
             specs, max_sequences=8, max_seq_len=640, device=device, dtype=torch.float16
         )
         for pool in self.cache.pools:
             pool.keys.fill_(torch.nan)
             pool.values.fill_(torch.nan)
-        self.attention = make(LAYERS, self.cache.pools, dtype=torch.float16, max_tokens=512)
+        pools = [*self.cache.pools, self.cache.pools[LAYERS[-1].source]]
+        self.attention = make(LAYERS, pools, dtype=torch.float16, max_tokens=512)
 
     def plan(self, handles, counts):
         step = self.cache.prepare_step(handles, counts)
@@ -35,7 +36,7 @@ class Model:
         return step
 
     def run(self, inputs):
-        outputs = [torch.full_like(q, torch.nan) for q, _, _ in inputs]
+        outputs = [torch.full_like(q, torch.nan) for q, *_ in inputs]
         for index, tensors in enumerate(inputs):
             self.attention.run(index, *tensors, outputs[index])
         return outputs
@@ -44,8 +45,8 @@ class Model:
 def random_inputs(tokens, device):
     return [
         [
-            torch.randn(tokens, heads, p.head_dim, dtype=torch.float16, device=device)
-            for heads in (p.heads, p.kv_heads, p.kv_heads)
+            torch.randn(tokens, *sizes, dtype=torch.float16, device=device)
+            for sizes in [(p.heads, p.head_dim)] + [(p.kv_heads, p.stored_dim)] * len(p.stored)
         ]
         for p in LAYERS
     ]

@@ -15,6 +15,7 @@ from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.ops.executors import run_uncached
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
 from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, OpCall
+from clikart_trt.cache.snapshot import LayerSnapshot
 from clikart_trt.check.answers import Answer, Sequences
 
 Arrays = dict[ir.Value, np.ndarray]
@@ -39,12 +40,12 @@ class PackedRun:
         ProgramLoop(stages, [LOGITS, *(name for pair in stored for name in pair)]).run(tensors)
         answers = [Answer(logits.numpy(), [], []) for logits in tensors[LOGITS].split(lengths)]
         for state, pair in zip(states, stored, strict=True):
-            for part, name in enumerate(pair):
-                size = state.spec.unpadded[part] if state.spec.unpadded else None
-                for answer, rows in zip(answers, tensors[name].split(lengths), strict=True):
-                    (answer.keys, answer.values)[part].append(
-                        rows.numpy().swapaxes(0, 1)[..., :size]
-                    )
+            rows = torch.stack([tensors[name] for name in pair]).swapaxes(1, 2)
+            layer = LayerSnapshot(0, rows, unpadded=state.spec.unpadded, latent=state.spec.latent)
+            apart = (part.split(lengths, 1) for part in layer.read())
+            for answer, keys, values in zip(answers, *apart, strict=True):
+                answer.keys.append(keys.numpy())
+                answer.values.append(values.numpy())
         return answers
 
     def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
@@ -79,6 +80,8 @@ class _Op:
         self._owner, self._op, self._lengths = owner, owner.ops[index], lengths
         call = OpCall.of(index, self._op)
         self.inputs, self.outputs = call.inputs, call.outputs
+        if isinstance(source := self._op.state("paged"), int):
+            self.inputs += owner.ops[source].tensor_names(source, owner.ops[source].stored)
 
     def run(self, tensors: Tensors) -> None:
         inputs = [tensors[name] for name in self.inputs]

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -141,49 +141,40 @@ class KernelAttention:
         self._ring.send(*spans)
         self._tokens = tokens
 
-    def run(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def run(self, layer: int, *tensors: torch.Tensor) -> None:
+        """`tensors` are q, k, v and the output. `SharedAttention` takes no k and v."""
         this = self._layers[layer]
-        tokens, params = len(q), this.params
-        for name, tensor, heads in (
-            ("q", q, params.heads),
-            ("k", k, params.kv_heads),
-            ("v", v, params.kv_heads),
-            ("out", out, params.heads),
-        ):
-            wanted = ((tokens, heads, params.head_dim), self._dtype, self._device)
+        tokens, params = len(tensors[0]), this.params
+        own, stored = (params.heads, params.head_dim), (params.kv_heads, params.stored_dim)
+        for name, tensor in zip((*params.inputs, *params.outputs), tensors, strict=True):
+            sizes = stored if name in params.stored else own
+            wanted = ((tokens, *sizes), self._dtype, self._device)
             found = (tuple(tensor.shape), tensor.dtype, tensor.device)
             if found != wanted or not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
                 raise ClikartError(
                     f"Layer {layer} needs {name} contiguous, {ALIGNMENT}-byte aligned and {wanted}."
                     f" It is {found}, with strides {tensor.stride()}."
                 )
-        addresses = (q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr())
+        addresses = (tensor.data_ptr() for tensor in tensors)
         self.enqueue(layer, tokens, *addresses, this.indices, self._launcher.current_stream())
 
-    def enqueue(
-        self,
-        layer: int,
-        tokens: int,
-        q: int,
-        k: int,
-        v: int,
-        out: int,
-        indices: IndexAddresses,
-        stream: int,
-    ) -> None:
-        """`run` on device addresses. It neither allocates nor synchronizes."""
+    def enqueue(self, layer: int, tokens: int, *arguments: Any) -> None:
+        """`run` on the tensors' device addresses, which the `IndexAddresses` and a stream follow.
+
+        It neither allocates nor synchronizes.
+        """
+        q, *appended, out, indices, stream = arguments
         if tokens < self._tokens:
             raise ClikartError(f"The planned step has {self._tokens} tokens, and q only {tokens}.")
         if not tokens:
             return
         params, _, work, attend, append, args, _ = self._layers[layer]
-        args.q, args.k, args.v, args.out, args.tokens = q, k, v, out, tokens
+        args.q, args.out, args.tokens = q, out, tokens
+        args.k, args.v = appended or (None, None)
         args.cu_seqlens_q, args.cu_seqlens_k = indices.cu_seqlens_q, indices.cu_seqlens_k
         args.pages = indices.slot_ids if work.planner.page_size is None else indices.kvcache_start
-        if work.lists_owners or not work.planner.decode_appends:
-            pieces = 2 * params.kv_heads * params.head_dim // 8
+        if appended and (work.lists_owners or not work.planner.decode_appends):
+            pieces = 2 * params.kv_heads * params.stored_dim // 8
             append((tokens, -(-pieces // THREADS)), args, stream)
         attend((params.kv_heads, work.planner.workers), args, stream)
 
@@ -199,6 +190,8 @@ class KernelAttention:
             page_size=_page_size(pool) or UNBOUNDED,
             softcap=params.softcap is not None,
             alibi=params.alibi_slopes is not None,
+            chunked=params.chunked,
+            latent=params.latent,
         )
 
     def _planner(self, params: AttentionParams, pool: LayerPool, variant: Variant) -> Planner:
@@ -206,6 +199,7 @@ class KernelAttention:
         return Planner(
             group=params.heads // params.kv_heads,
             window=params.window and min(params.window, UNBOUNDED),
+            chunked=params.chunked,
             page_size=_page_size(pool),
             fp8=variant.fp8,
             max_rows=variant.max_rows,
@@ -254,11 +248,13 @@ def _check_pool(params: AttentionParams, pool: LayerPool, dtype: torch.dtype) ->
             f"Attention in {dtype} needs a cache of that type or of torch.float8_e4m3fn, "
             f"and this one holds {keys.dtype}."
         )
-    if (keys.shape[1], keys.shape[3]) != (params.kv_heads, params.head_dim):
+    if (keys.shape[1], keys.shape[3]) != (params.kv_heads, params.stored_dim):
         raise ClikartError(
-            f"The layer has {params.kv_heads} KV heads of {params.head_dim}, and its cache "
+            f"The layer has {params.kv_heads} KV heads of {params.stored_dim}, and its cache "
             f"{keys.shape[1]} of {keys.shape[3]}."
         )
+    if params.latent and pool.key_scale != pool.value_scale:
+        raise ClikartError("The two halves of a latent need the same FP8 scale.")
     offsets = [keys.data_ptr(), values.data_ptr(), *(n * keys.itemsize for n in keys.stride()[:2])]
     alike = (keys.dtype, keys.stride()) == (values.dtype, values.stride())
     if not alike or not keys[0, 0].is_contiguous() or any(n % ALIGNMENT for n in offsets):

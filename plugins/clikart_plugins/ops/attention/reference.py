@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from clikart_plugins.ops.attention.params import keys_seen
 from clikart_plugins.ops.attention.planning.balance import ragged
 
 if TYPE_CHECKING:
@@ -24,18 +26,21 @@ SHORT = 4  # with more new tokens than this, a matrix product repays gathering a
 
 
 def plain_attention(
-    params: AttentionParams, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    params: AttentionParams, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, offset: int = 0
 ) -> torch.Tensor:
     """The op's definition, for one sequence with no cache. It computes in the dtype of its inputs.
 
-    k and v are `[total, kv_heads, D]`, and q `[new, heads, D]` belongs to the last `new` of them.
-    Returns `[new, heads, D]`.
+    k and v are `[total, kv_heads, stored_dim]`, from position `offset` on, and q `[new, heads, D]`
+    belongs to the last `new` of them. Returns `[new, heads, D]`.
     """
     if len(q) > QUERY_CHUNK:
         ends = [min(end, len(q)) for end in range(QUERY_CHUNK, len(q) + QUERY_CHUNK, QUERY_CHUNK)]
         chunks = zip(q.split(QUERY_CHUNK), (len(k) - len(q) + end for end in ends), strict=True)
-        return torch.cat([plain_attention(params, part, k[:n], v[:n]) for part, n in chunks])
+        return torch.cat(
+            [plain_attention(params, part, k[:n], v[:n], offset=offset) for part, n in chunks]
+        )
 
+    k, v = _joined(params, k, v)
     grouped = q.unflatten(1, (params.kv_heads, -1))
     scores = params.scale * torch.einsum("ikgd,jkd->kgij", grouped, k).flatten(0, 1)
     ahead = _distances(len(q), len(k), q.device)
@@ -43,7 +48,7 @@ def plain_attention(
         scores = params.softcap * torch.tanh(scores / params.softcap)
     if params.alibi_slopes:
         scores = scores + scores.new_tensor(params.alibi_slopes)[:, None, None] * ahead
-    scores = scores.masked_fill(~_visible(ahead, params.window), -math.inf)
+    scores = scores.masked_fill(~_visible(ahead, params.window, params.chunked, offset), -math.inf)
     if params.sinks:
         sinks = scores.new_tensor(params.sinks)[:, None, None].expand(-1, len(q), 1)
         scores = torch.cat([scores, sinks], dim=-1)
@@ -57,15 +62,22 @@ def _distances(new: int, total: int, device: torch.device) -> torch.Tensor:
     return positions - positions[total - new :, None]
 
 
-def _visible(ahead: torch.Tensor, window: int | None) -> torch.Tensor:
-    return (ahead <= 0) if window is None else (ahead <= 0) & (ahead > -window)
+def _visible(ahead: torch.Tensor, window: int | None, chunked: bool, offset: int) -> torch.Tensor:
+    """`offset` is the position of the first key."""
+    if window is None:
+        return ahead <= 0
+    return (ahead <= 0) & (ahead > -keys_seen(offset - ahead[:, :1], window, chunked))
+
+
+def _joined(params: AttentionParams, k: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
+    """The keys and the values that the stored rows stand for."""
+    return [torch.cat([k, v], -1)] * 2 if params.latent else [k, v]
 
 
 class ReferenceAttention:
     """An `Executor` made of PyTorch operations, in float32.
 
-    It reads only rows that hold a served key, so what else is in the pool cannot matter. Position
-    offsets cancel, because the window and ALiBi depend on distances alone.
+    It reads only rows that hold a served key, so what else is in the pool cannot matter.
     """
 
     def __init__(
@@ -86,16 +98,16 @@ class ReferenceAttention:
                 host = step.for_group(layer.addressing.group).host
                 self._work_lists[layer.addressing] = _WorkList(layer, host)
 
-    def run(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def run(self, layer: int, q: torch.Tensor, *tensors: torch.Tensor) -> None:
+        """`tensors` are k, v and the output. `SharedAttention` takes no k and v."""
+        *appended, out = tensors
         this = self._layers[layer]
         work = self._work_lists[this.addressing]
         if work.tokens < len(out):
             out[work.tokens :] = 0
-            k, v = k[: work.tokens], v[: work.tokens]
-        this.keys.write(work.appended, k)
-        this.values.write(work.appended, v)
+            appended = [new[: work.tokens] for new in appended]
+        for rows, new in zip((this.keys, this.values), appended, strict=False):
+            rows.write(work.appended, new)
         if work.short is not None:
             tokens = work.short.tokens
             attended = this.attend_in_place(q.index_select(0, tokens).float(), work.short)
@@ -142,6 +154,7 @@ class _Addressing(NamedTuple):
     heads: int
     kv_heads: int
     window: int | None
+    chunked: bool
     page_size: int
     strides: tuple[int, int, int]
     table_rows: int
@@ -154,6 +167,8 @@ class _LongChunk(NamedTuple):
     """`[kv_heads, keys]`"""
     mask: torch.Tensor | None
     """`[new, keys]`, added to the scores. None where it is the plain causal triangle."""
+    offset: int
+    """The position of the first of `rows`."""
 
 
 class _ShortChunks(NamedTuple):
@@ -183,6 +198,7 @@ class _Layer:
             params.heads,
             params.kv_heads,
             params.window,
+            params.chunked,
             pool.keys.shape[2],
             self.keys.strides,
             len(table),
@@ -193,7 +209,10 @@ class _Layer:
         params = self.params
         k, v = self.keys.read(chunk.rows), self.values.read(chunk.rows)
         if params.softcap or params.alibi_slopes or params.sinks:
-            return plain_attention(params, q, k.transpose(0, 1), v.transpose(0, 1))
+            return plain_attention(
+                params, q, k.transpose(0, 1), v.transpose(0, 1), offset=chunk.offset
+            )
+        k, v = _joined(params, k, v)
         return functional.scaled_dot_product_attention(
             q.transpose(0, 1)[None],
             k[None],
@@ -210,10 +229,13 @@ class _Layer:
         A sampled product reads the keys where they lie, and a weighted embedding sum the values.
         """
         params, pattern, owner = self.params, short.pattern, short.tile_query
-        products = torch.sparse.sampled_addmm(
-            pattern, q.flatten(0, 1), self.keys.table.T, beta=0, alpha=params.scale
+        tables = (self.keys.table, self.values.table)
+        halves = q.flatten(0, 1).split(params.stored_dim, -1)  # only a latent has a second
+        products = (
+            torch.sparse.sampled_addmm(pattern, half, table.T, beta=0, alpha=params.scale).values()
+            for half, table in zip(halves, tables, strict=False)
         )
-        scores = products.values().view(-1, TILE)
+        scores = reduce(torch.add, products).view(-1, TILE)
         if params.softcap:
             scores.div_(params.softcap).tanh_().mul_(params.softcap)
         if params.alibi_slopes:
@@ -226,14 +248,18 @@ class _Layer:
         total = torch.segment_reduce(weights.sum(1), "sum", offsets=short.tile_offsets, unsafe=True)
         if params.sinks:
             total += (scores.new_tensor(params.sinks).repeat(len(q)) - peak).exp()
-        summed = functional.embedding_bag(
-            pattern.col_indices(),
-            self.values.table,
-            pattern.crow_indices(),
-            mode="sum",
-            per_sample_weights=weights.view(-1),
-            include_last_offset=True,
-        )
+        sums = [
+            functional.embedding_bag(
+                pattern.col_indices(),
+                table,
+                pattern.crow_indices(),
+                mode="sum",
+                per_sample_weights=weights.view(-1),
+                include_last_offset=True,
+            )
+            for table in tables[-len(halves) :]
+        ]
+        summed = torch.cat(sums, -1) if params.latent else sums[0]
         return summed.div_(total[:, None]).view_as(q)
 
 
@@ -250,6 +276,7 @@ class _WorkList:
 
         starts, totals = host.cu_seqlens_q.astype(np.int64), host.cu_seqlens_k.astype(np.int64)
         counts = np.diff(starts)
+        self._offsets = 0 * totals if host.kv_position_offset is None else host.kv_position_offset
         sequence, within = ragged(counts)
         key = (totals - counts)[sequence] + within
         self.tokens = len(key)
@@ -276,18 +303,23 @@ class _WorkList:
         return page * self._at.strides[0] + within * self._at.strides[2]
 
     def _long(self, sequence: int, start: int, new: int, total: int) -> _LongChunk:
-        window = self._at.window
-        first = max(0, total - new - window + 1) if window else 0
+        window, chunked, offset = self._at.window, self._at.chunked, int(self._offsets[sequence])
+        past = total - new
+        first = max(0, past + 1 - keys_seen(offset + past, window, chunked)) if window else 0
         rows = self._head_rows[:, None] + self._rows(sequence, np.arange(first, total))
         mask = None
         if total - first > new or (window and window < new):
-            seen = _visible(_distances(new, total - first, self._device), window)
+            seen = _visible(
+                _distances(new, total - first, self._device), window, chunked, offset + first
+            )
             mask = torch.where(seen, 0.0, -math.inf)
-        return _LongChunk(slice(start, start + new), self._tensor(rows), mask)
+        return _LongChunk(slice(start, start + new), self._tensor(rows), mask, offset + first)
 
     def _short(self, tokens: np.ndarray, sequence: np.ndarray, own: np.ndarray) -> _ShortChunks:
         at = self._at
-        seen = np.minimum(own + 1, at.window) if at.window else own + 1
+        seen = own + 1
+        if at.window:
+            seen = np.minimum(seen, keys_seen(own + self._offsets[sequence], at.window, at.chunked))
         tiles = -(-seen // TILE)
         token, tile = ragged(tiles)
         ahead = (tile * TILE + 1 - seen[token])[:, None] + np.arange(TILE)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clikart_plugins.cuda.compiler import Source
 from clikart_plugins.cuda.targets import RESERVED_SHARED_BYTES, Target
+from clikart_plugins.ops.attention.params import NARROW, WIDE_ROWS
 
 SOURCE = Path(__file__).parent / "csrc/attention.cu"
 THREADS = 128
@@ -21,6 +22,8 @@ class Variant:
     run: int
     softcap: bool
     alibi: bool
+    chunked: bool
+    latent: bool
     max_rows: int
     blocks_per_sm: int
     shared_bytes: int
@@ -31,7 +34,8 @@ class Variant:
 
 
 def padded_dim(head_dim: int) -> int:
-    return -(-head_dim // 16) * 16
+    step = 32 if head_dim > NARROW else 16
+    return -(-head_dim // step) * step
 
 
 def partial_floats(head_dim: int) -> int:
@@ -48,20 +52,27 @@ def choose_variant(
     page_size: int = 16,
     softcap: bool = False,
     alibi: bool = False,
+    chunked: bool = False,
+    latent: bool = False,
 ) -> Variant:
     """Takes the first tiling that fits the target's shared memory.
 
     Two blocks per SM come first, so that one computes while the other waits at a barrier or is
     between items. Registers allow no more: a warp's 32 rows of 128 outputs and 64 scores take 192
     of a thread's 255. Then 128 rows, which halve the loads per product, up to that head size.
+    Wide heads take two warps for each 16 rows, and tiles of 16 keys, or 32 in decode.
     """
     dim = padded_dim(head_dim)
-    for blocks_per_sm, rows in ((2, 128), (2, 64), (1, 64)):
+    wide = head_dim > NARROW
+    tilings = ((2, WIDE_ROWS), (1, WIDE_ROWS)) if wide else ((2, 128), (2, 64), (1, 64))
+    for blocks_per_sm, rows in tilings:
         budget = target.shared_bytes_per_sm // blocks_per_sm - RESERVED_SHARED_BYTES
-        queries_and_two_tiles = 2 * rows * dim + 2 * 64 * dim * (1 if fp8 else 2)
+        keys = 32 if wide else 64
+        queries_and_two_tiles = 2 * rows * dim + 2 * keys * dim * (1 if fp8 else 2)
         results = 4 * rows * partial_floats(head_dim)
         bookkeeping = 16 * rows
-        if bookkeeping + max(queries_and_two_tiles, results) <= budget and rows * dim <= 128 * 128:
+        in_registers = rows < 128 or dim <= 128
+        if bookkeeping + max(queries_and_two_tiles, results) <= budget and in_registers:
             break
     return Variant(
         bf16=bf16,
@@ -70,6 +81,8 @@ def choose_variant(
         run=math.gcd(page_size, 16),
         softcap=softcap,
         alibi=alibi,
+        chunked=chunked,
+        latent=latent,
         max_rows=rows,
         blocks_per_sm=blocks_per_sm,
         shared_bytes=budget,

@@ -2,19 +2,28 @@
 //
 // Compile-time settings, from `variant.py`:
 //   BF16, FP8          the type of q, k, v and the output; whether the pool holds e4m3
-//   HEAD_DIM           a multiple of 8, or of 16 with FP8
+//   HEAD_DIM           of q and the output. A pool's row is a multiple of 16 bytes.
+//   LATENT             whether one row is both key and value. Each pool then holds half of it.
+//   CHUNKED            whether the window starts at a multiple of its length, and does not slide
 //   RUN                how many aligned keys are sure to lie together in the pool: 1, 2, 4, 8 or 16
 //   SOFTCAP, ALIBI     whether scores pass through them
-//   MAX_ROWS           the tallest tile, 64 or 128
+//   MAX_ROWS           the tallest tile, 32, 64 or 128
 //   SHARED_BYTES, BLOCKS_PER_SM
 #pragma once
 #include <ptx.cuh>
 
 constexpr int WARPS = 4;
 constexpr int THREADS = 32 * WARPS;
-constexpr int DIM = (HEAD_DIM + 15) / 16 * 16;  // zero-padded to whole tensor-core steps
+// A warp's registers hold 16 rows of up to 288 outputs. For wider heads, two warps form a team: both
+// compute the same scores, and each takes every other 16 columns of the output.
+constexpr int TEAM_WARPS = HEAD_DIM > 256 ? 2 : 1;
+constexpr int TEAMS = WARPS / TEAM_WARPS;
+// Zero-padded to whole tensor-core steps.
+constexpr int DIM = (HEAD_DIM + 16 * TEAM_WARPS - 1) / (16 * TEAM_WARPS) * (16 * TEAM_WARPS);
+constexpr int WARP_DIM = DIM / TEAM_WARPS;
+constexpr int POOL_DIM = LATENT ? HEAD_DIM / 2 : HEAD_DIM;
 constexpr int INPUT_ROW_BYTES = HEAD_DIM * 2;
-constexpr int POOL_ROW_BYTES = HEAD_DIM * (FP8 ? 1 : 2);
+constexpr int POOL_ROW_BYTES = POOL_DIM * (FP8 ? 1 : 2);
 constexpr float LOG2E = 1.4426950408889634f;
 
 // The start of a work list, which `planning/` writes once per step and row group.
@@ -37,6 +46,7 @@ struct alignas(16) Item {
   int parts;        // how many there are. 0 for a shared prefix, whose members have the counts
   int slot;         // where they are in the workspace
   int next;         // the block's next item, or 0
+  int key_offset;   // the position of the sequence's first served key
 };
 
 // One of the sequences that read a shared prefix. Its `part` is added to the item's.
@@ -50,7 +60,7 @@ struct Member {
 // `launcher.py` mirrors this. Nothing here changes between the steps that one CUDA graph replays.
 struct Args {
   const char* q;  // [tokens, heads, HEAD_DIM]
-  const char* k;  // [tokens, kv_heads, HEAD_DIM]
+  const char* k;  // [tokens, kv_heads, POOL_DIM], or null if another op has appended them
   const char* v;
   char* out;
   const int* cu_seqlens_q;
@@ -80,4 +90,11 @@ struct Args {
 
 DEVICE u32 lane_index() { return thread_index() & 31; }
 DEVICE int warp_index() { return thread_index() >> 5; }
+DEVICE int team_index() { return warp_index() / TEAM_WARPS; }
+DEVICE u32 index_in_team() { return u32(warp_index()) % TEAM_WARPS; }
 DEVICE int kv_head() { return block_x(); }
+
+// The earliest served key that a query sees. It may be negative.
+DEVICE int first_seen(const Args& args, const Item& item, int position) {
+  return position - (CHUNKED ? (position + item.key_offset) % args.window : args.window - 1);
+}

@@ -55,7 +55,7 @@ DEVICE void attend(const Args& args, const Item& item) {
   TileStream<S> stream(args, item);
   if (thread_index() < S::ROWS) rows[thread_index()] = describe_row(args, item, thread_index());
   const int piece = thread_index() - (THREADS - APPEND_PIECES);
-  if (item.fresh_token >= 0 && piece >= 0)
+  if (args.k && item.fresh_token >= 0 && piece >= 0)
     append_piece(args, item.sequence, item.key_end - 1, item.fresh_token, kv_head(), piece);
   sync_block();
 
@@ -68,7 +68,7 @@ DEVICE void attend(const Args& args, const Item& item) {
   }
 
   // Every row sees every key in between, so only the tiles at the ends need masks.
-  const int seen_begin = rows[S::ROWS - 1].position - args.window + 1;
+  const int seen_begin = first_seen(args, item, rows[S::ROWS - 1].position);
   const int seen_end = min(rows[0].position + 1, item.key_end);
   const u32 queries = shared_address(body()) + S::first_row() * QueryLayout::ROW_BYTES;
   RunningAttention<S> running;
@@ -76,11 +76,12 @@ DEVICE void attend(const Args& args, const Item& item) {
   for (int tile = 0; tile < stream.tiles; ++tile) {
     const int key = stream.first_key + tile * S::KEYS + S::first_key();
     const int lane_key = key + lane_index() % 4 * 2;
-    running.score(queries, stream.await(tile, false));
-    const u32 values = stream.await(tile, true);
+    const u32 keys = stream.await(tile, false);
+    running.score(queries, keys);
+    const u32 values = LATENT ? keys : stream.await(tile, true);
     const float factor = running.transform(args, lane_key);
     if (key < seen_begin || key + S::WARP_KEYS > seen_end)
-      running.mask(lane_key, item.key_end, args.window);
+      running.mask(args, item, lane_key);
     running.exponentiate(factor);
     running.accumulate(values);
   }
@@ -116,7 +117,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) attention(const Args args) {
     if (item.rows == 0) return;
     request_item(args, item.next, item.next != 0, items[turn ^ 1]);  // arrives with the first tile
     if (item.rows <= 16) attend<Shape<16>>(args, item);
-    else if (MAX_ROWS == 64 || item.rows <= 64) attend<Shape<64>>(args, item);
+    else if (MAX_ROWS > 64 && item.rows <= 64)
+      attend<Shape<MAX_ROWS < 64 ? MAX_ROWS : 64>>(args, item);
     else attend<Shape<MAX_ROWS>>(args, item);
   }
 }

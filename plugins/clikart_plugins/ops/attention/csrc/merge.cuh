@@ -102,8 +102,9 @@ struct Partial {
 template <class S>
 DEVICE void finish(const Args& args, const Item& item) {
   // Decode has few rows and many parts, and prefill the opposite. Both keep 16 or more loads going.
-  constexpr int LANES = S::SPLITS_KEYS ? DIM / 4 : 4;
-  constexpr int BATCH = S::SPLITS_KEYS ? 16 : DIM <= 64 ? 8 : DIM <= 128 ? 4 : 2;
+  constexpr bool FEW_ROWS = S::ROWS <= 32;
+  constexpr int LANES = FEW_ROWS ? DIM / 4 : 4;
+  constexpr int BATCH = FEW_ROWS ? 16 : DIM <= 64 ? 8 : DIM <= 128 ? 4 : 2;
   const Row* rows = bookkeeping().rows;
   const i64 first_slot = i64(kv_head()) * args.workspace_rows;
   float* workspace = args.workspace + first_slot * PARTIAL_FLOATS;

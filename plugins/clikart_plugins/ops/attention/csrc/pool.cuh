@@ -17,14 +17,15 @@ DEVICE i64 pool_offset(const Args& args, Place place, int head) {
 }
 
 // One token's key and value for one head are this many pieces of 8 elements.
-constexpr int APPEND_PIECES = 2 * (HEAD_DIM / 8);
+constexpr int APPEND_PIECES = 2 * (POOL_DIM / 8);
+static_assert(APPEND_PIECES <= THREADS);
 
 DEVICE void append_piece(const Args& args, int sequence, u32 key, int token, int head, int piece) {
   const bool is_value = piece >= APPEND_PIECES / 2;
   const int chunk = piece % (APPEND_PIECES / 2);
   const Place place = place_of(args, sequence, key);
   const char* source =
-      (is_value ? args.v : args.k) + (i64(token) * args.kv_heads + head) * INPUT_ROW_BYTES;
+      (is_value ? args.v : args.k) + (i64(token) * args.kv_heads + head) * (POOL_DIM * 2);
   const uint4 x = load_constant(reinterpret_cast<const uint4*>(source) + chunk);
   char* target = (is_value ? args.values : args.keys) + pool_offset(args, place, head);
   if constexpr (FP8) {
@@ -37,6 +38,7 @@ DEVICE void append_piece(const Args& args, int sequence, u32 key, int token, int
 }
 
 // Brings an item's tiles through the ring in shared memory: keys, values, keys, values and so on.
+// A latent tile is both, and joins its rows from the two pools.
 // Each warp copies a quarter of each tile. Rows outside the item load as zeros, since masking
 // cannot stop a NaN in a recycled block.
 template <class S>
@@ -58,7 +60,7 @@ class TileStream {
   DEVICE void fill() {
     run_offset = pool_offset(args, first_place, kv_head());
 #pragma unroll 1
-    for (int i = 0; i < S::SLOTS - 1; ++i) request(i / 2, i % 2);
+    for (int i = 0; i < S::SLOTS - 1; ++i) request(i / TILE_SLOTS, i % TILE_SLOTS);
     wait_copies<S::SLOTS - 2>();
   }
 
@@ -66,14 +68,15 @@ class TileStream {
   DEVICE u32 await(int tile, bool values) {
     wait_copies<S::SLOTS - 2>();
     // Where the warps split the keys, each reads only what it copied, and they run free.
-    if constexpr (S::SPLITS_KEYS) sync_warp();
+    if constexpr (S::SPLITS_KEYS && TEAM_WARPS == 1) sync_warp();
     else sync_block();
     const int ahead = values + S::SLOTS - 1;
-    request(tile + ahead / 2, ahead % 2);
+    request(tile + ahead / TILE_SLOTS, ahead % TILE_SLOTS);
     return ring() + slot + S::first_key() * KeyLayout::ROW_BYTES;
   }
 
  private:
+  static constexpr int TILE_SLOTS = LATENT ? 1 : 2;
   static constexpr u32 COPIED_KEYS = S::KEYS / WARPS;
   static constexpr int BATCH_ROWS = COPIED_KEYS < 16 ? COPIED_KEYS : 16;
   static constexpr int RUN_ROWS = RUN < BATCH_ROWS ? RUN : BATCH_ROWS;
@@ -110,21 +113,26 @@ class TileStream {
 
   // Lane l takes chunks l, l + 32 and so on. As a rule they are one run, and differ by constants.
   DEVICE void copy_rows(const char* pool, int tile, int first) {
-    constexpr bool CONTIGUOUS = RUN_ROWS == BATCH_ROWS && DIM == HEAD_DIM;
+    constexpr bool ONE_RUN = RUN_ROWS == BATCH_ROWS;
+    constexpr bool CONTIGUOUS = ONE_RUN && DIM == POOL_DIM;
+    constexpr u32 ROW_BYTES = POOL_ROW_BYTES * (LATENT ? 2 : 1);
     const u32 lane = lane_index();
     const u32 target = ring() + slot + (warp_index() * COPIED_KEYS + first) * KeyLayout::ROW_BYTES;
+    // The permutations repeat every 8 rows, and a warp may copy only 4.
+    const u32 phase = BATCH_ROWS < 8 ? KeyLayout::permutation(warp_index() * COPIED_KEYS) : 0;
     const u32 into_item = (first_copied_key(tile) + first - item.key_begin) * KEY_CHUNKS + lane;
     const u32 item_chunks = (item.key_end - item.key_begin) * KEY_CHUNKS;
-    const char* run = CONTIGUOUS ? run_address(pool, tile, first) + lane * 16 : nullptr;
+    const char* run = ONE_RUN ? run_address(pool, tile, first) : nullptr;
 #pragma unroll
     for (int i = 0; i < BATCH_ROWS * KEY_CHUNKS; i += 32) {
       const u32 row = (i + lane) / KEY_CHUNKS, byte = (i + lane) % KEY_CHUNKS * 16;
-      const char* source = CONTIGUOUS ? run + i * 16
-                                      : run_address(pool, tile, first + row) +
+      const char* source = CONTIGUOUS ? run + lane * 16 + i * 16
+                                      : (ONE_RUN ? run : run_address(pool, tile, first + row)) +
                                             (row % RUN_ROWS * POOL_ROW_BYTES + byte);
+      if (LATENT && byte >= POOL_ROW_BYTES) source += args.values - args.keys - POOL_ROW_BYTES;
       if (BATCH_ROWS * KEY_CHUNKS % 32 == 0 || row < BATCH_ROWS)
-        copy_async(target + KeyLayout::flat_offset(i, lane), source,
-                   into_item + i < item_chunks && (CONTIGUOUS || byte < POOL_ROW_BYTES));
+        copy_async(target + (KeyLayout::flat_offset(i, lane) ^ phase), source,
+                   into_item + i < item_chunks && (CONTIGUOUS || byte < ROW_BYTES));
     }
   }
 

@@ -13,7 +13,7 @@ template <class S>
 struct RunningAttention {
   static constexpr int KEY_TILES = S::WARP_KEYS / 8;
 
-  float output[S::ROW_TILES][DIM / 8][4] = {};
+  float output[S::ROW_TILES][WARP_DIM / 8][4] = {};
   float scores[S::ROW_TILES][KEY_TILES][4];
   float maximum[S::ROW_TILES][2];   // in base 2, equal in the four lanes of a row
   float sum[S::ROW_TILES][2] = {};  // of this lane's keys only
@@ -77,12 +77,13 @@ struct RunningAttention {
     return 1.f;
   }
 
-  DEVICE void mask(int lane_key, int key_end, int window) {
+  DEVICE void mask(const Args& args, const Item& item, int lane_key) {
     each_row([&](int tile, int half) {
       const int position = bookkeeping().rows[S::row(tile, half)].position;
-      const int last = min(position, key_end - 1) - lane_key, before = position - window - lane_key;
+      const int last = min(position, item.key_end - 1) - lane_key;
+      const int first = first_seen(args, item, position) - lane_key;
       each_score(tile, half, [&](float& s, int key) {
-        if (key > last || key <= before) s = float_of(0xff800000);
+        if (key > last || key < first) s = float_of(0xff800000);
       });
     });
   }
@@ -115,7 +116,7 @@ struct RunningAttention {
     maximum[tile][half] = peak;
     sum[tile][half] *= shrink;
 #pragma unroll
-    for (int n = 0; n < DIM / 8; ++n) {
+    for (int n = 0; n < WARP_DIM / 8; ++n) {
       output[tile][n][2 * half] *= shrink;
       output[tile][n][2 * half + 1] *= shrink;
     }
@@ -131,7 +132,7 @@ struct RunningAttention {
         a[tile][2 + half] = pack(scores[tile][n + 1][2 * half], scores[tile][n + 1][2 * half + 1]);
       });
 #pragma unroll
-      for (int step = 0; step < DIM / 16; ++step) {
+      for (int step = 0; step < WARP_DIM / 16; ++step) {
         u32 b[2][2];
         load_value_fragments(b, values + n * 8 * KeyLayout::ROW_BYTES, step);
 #pragma unroll
@@ -145,7 +146,7 @@ struct RunningAttention {
 
   // Writes `[S::PARTS, S::ROWS, PARTIAL_FLOATS]`, as far as there are rows.
   DEVICE void store(float* partials, int rows) {
-    if (S::SPLITS_KEYS) partials += warp_index() * S::ROWS * PARTIAL_FLOATS;
+    if (S::SPLITS_KEYS) partials += team_index() * S::ROWS * PARTIAL_FLOATS;
     const int quad_lane = lane_index() % 4;
     each_row([&](int tile, int half) {
       float total = sum[tile][half];
@@ -153,12 +154,13 @@ struct RunningAttention {
       total += from_lane_xor(total, 2);
       if (S::row(tile, half) >= rows) return;
       float* row = partials + S::row(tile, half) * PARTIAL_FLOATS;
-      if (quad_lane == 0) *reinterpret_cast<float2*>(row + DIM) = {maximum[tile][half], total};
+      if (quad_lane == 0 && index_in_team() == 0)
+        *reinterpret_cast<float2*>(row + DIM) = {maximum[tile][half], total};
 #pragma unroll
-      for (int step = 0; step < DIM / 16; ++step) {
+      for (int step = 0; step < WARP_DIM / 16; ++step) {
         const float* a = output[tile][2 * step] + 2 * half;
         const float* b = output[tile][2 * step + 1] + 2 * half;
-        float2* pairs = reinterpret_cast<float2*>(row + 16 * step);
+        float2* pairs = reinterpret_cast<float2*>(row + 16 * (TEAM_WARPS * step + index_in_team()));
         if constexpr (FP8) {
           pairs[2 * quad_lane] = {a[0], b[0]};
           pairs[2 * quad_lane + 1] = {a[1], b[1]};

@@ -19,8 +19,8 @@ struct Swizzled {
                                        : permutation((first + lane) / CHUNKS);
     return (lane * 16 ^ mixed) + first * 16;
   }
-  // From the offset of a row's chunk 0 or 1, to the one `chunks` (then even) further. All but a few
-  // distinct XORs become constants in the instructions.
+  // From the offset of a row's chunk below 1, 2 or 4, to the one a multiple of that further. All but
+  // a few distinct XORs become constants in the instructions.
   static DEVICE u32 advance(u32 offset, u32 chunks) {
     return (offset ^ (chunks % WAYS * 16)) + chunks / WAYS * WAYS * 16;
   }
@@ -55,6 +55,8 @@ DEVICE char* body() { return shared_memory() + sizeof(Bookkeeping); }
 
 // A tile has a fixed cost in waits and addresses, so it is as long as there is room for.
 DEVICE constexpr int tile_keys(int rows) {
+  // Wide heads: one tensor-core step for each team is 32 KB or more, and two slots must fit in 99.
+  if (TEAM_WARPS > 1) return rows == 16 || KeyLayout::ROW_BYTES <= 640 ? 32 : 16;
   // Decode: at most 16 KB, so that the ring has several slots.
   if (rows == 16) return KeyLayout::ROW_BYTES <= 128 ? 128 : 64;
   // Prefill: scores and outputs together take at most 192 registers. Widening FP8 needs 32 of them.
@@ -63,17 +65,17 @@ DEVICE constexpr int tile_keys(int rows) {
   return DIM <= 64 && fits ? 128 : 64;
 }
 
-// A block works on ROWS query rows. With 16, the warps share them and each takes a quarter of a
-// tile's keys. With more, each takes a quarter of the rows and all the keys.
+// A block works on ROWS query rows. With 16, the teams share them and split a tile's keys. With
+// more, they split the rows, and each takes all the keys.
 template <int ROWS_>
 struct Shape {
   static constexpr int ROWS = ROWS_;
   static constexpr bool SPLITS_KEYS = ROWS == 16;
   static constexpr int KEYS = tile_keys(ROWS);
-  static constexpr int WARP_ROWS = SPLITS_KEYS ? ROWS : ROWS / WARPS;
-  static constexpr int WARP_KEYS = SPLITS_KEYS ? KEYS / WARPS : KEYS;
+  static constexpr int WARP_ROWS = SPLITS_KEYS ? ROWS : ROWS / TEAMS;
+  static constexpr int WARP_KEYS = SPLITS_KEYS ? KEYS / TEAMS : KEYS;
   static constexpr int ROW_TILES = WARP_ROWS / 16;
-  static constexpr int PARTS = SPLITS_KEYS ? WARPS : 1;
+  static constexpr int PARTS = SPLITS_KEYS ? TEAMS : 1;
 
   static constexpr int QUERY_BYTES = ROWS * QueryLayout::ROW_BYTES;
   static constexpr int SLOT_BYTES = KEYS * KeyLayout::ROW_BYTES;
@@ -83,8 +85,8 @@ struct Shape {
   static constexpr int SLOTS = ROOM < 12 ? ROOM : 12;
   static_assert(SLOTS >= 2 && PARTS * ROWS * PARTIAL_FLOATS * 4 <= BODY_BYTES);
 
-  static DEVICE int first_row() { return SPLITS_KEYS ? 0 : warp_index() * WARP_ROWS; }
-  static DEVICE int first_key() { return SPLITS_KEYS ? warp_index() * WARP_KEYS : 0; }
+  static DEVICE int first_row() { return SPLITS_KEYS ? 0 : team_index() * WARP_ROWS; }
+  static DEVICE int first_key() { return SPLITS_KEYS ? team_index() * WARP_KEYS : 0; }
   // A lane's accumulators [tile][..][2 * half] and [2 * half + 1] belong to this row.
   static DEVICE int row(int tile, int half) {
     return first_row() + tile * 16 + half * 8 + lane_index() / 4;
@@ -116,17 +118,19 @@ DEVICE void load_key_fragments(u32 (&b)[2][2], u32 rows, int step) {
 }
 
 // b[0] holds dimensions 0 to 7, and b[1] 8 to 15. With FP8, the even and the odd ones.
+// `step` counts this warp's own columns.
 DEVICE void load_value_fragments(u32 (&b)[2][2], u32 rows, int step) {
   const u32 lane = lane_index();
   if constexpr (FP8) {
     u32 m[2];
-    load_matrices<true>(m, rows + KeyLayout::advance(KeyLayout::offset(lane % 16, 0), step));
+    const u32 offset = KeyLayout::offset(lane % 16, index_in_team());
+    load_matrices<true>(m, rows + KeyLayout::advance(offset, TEAM_WARPS * step));
     b[0][0] = widen<false>(m[0]), b[0][1] = widen<false>(m[1]);
     b[1][0] = widen<true>(m[0]), b[1][1] = widen<true>(m[1]);
   } else {
     u32 m[4];
-    const u32 offset = KeyLayout::offset(lane % 16, lane / 16);
-    load_matrices<true>(m, rows + KeyLayout::advance(offset, 2 * step));
+    const u32 offset = KeyLayout::offset(lane % 16, 2 * index_in_team() + lane / 16);
+    load_matrices<true>(m, rows + KeyLayout::advance(offset, 2 * TEAM_WARPS * step));
     b[0][0] = m[0], b[0][1] = m[1], b[1][0] = m[2], b[1][1] = m[3];
   }
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clikart_plugins.indices import HostIndices
+from clikart_plugins.ops.attention.params import keys_seen
 from clikart_plugins.ops.attention.planning import layout as at
 from clikart_plugins.ops.attention.planning.balance import (
     Segments,
@@ -22,6 +23,7 @@ class Planner:
     group: int
     """Query heads per KV head."""
     window: int | None
+    chunked: bool = False
     page_size: int | None
     """None on a continuous cache."""
     fp8: bool
@@ -68,7 +70,7 @@ class Planner:
         own = len(units)
         shared = self._shared_runs(host, counts, units)
         if shared is not None:
-            units = self._with_shared_units(units, shared)
+            units = self._with_shared_units(host, units, shared)
 
         rows = units[:, at.ROWS]
         # On an H100 a 16-bit key takes a block about 50 ns, whether memory bounds it (decode) or
@@ -99,7 +101,7 @@ class Planner:
         """`[units, ITEM_WORDS]`: the items that there would be with no cuts."""
         sequence = counts.nonzero()[0]
         end = host.cu_seqlens_k[sequence]
-        units = self._units(sequence, end, end)
+        units = self._units(host, sequence, end, end)
         units[:, at.ROWS] = self.group
         units[:, at.FRESH_TOKEN] = np.arange(len(sequence))
         return units
@@ -111,6 +113,7 @@ class Planner:
         rows = np.minimum(all_rows[sequence] - first_row, self.max_rows)
         first_end = (host.cu_seqlens_k - counts + 1)[sequence]
         units = self._units(
+            host,
             sequence,
             first_end + first_row // self.group,
             first_end + (first_row + rows - 1) // self.group,
@@ -120,13 +123,18 @@ class Planner:
         units[:, at.FRESH_TOKEN] = -1
         return units
 
-    def _units(self, sequence: np.ndarray, first_end: np.ndarray, end: np.ndarray) -> np.ndarray:
+    def _units(
+        self, host: HostIndices, sequence: np.ndarray, first_end: np.ndarray, end: np.ndarray
+    ) -> np.ndarray:
         """The keys of each unit's first row end at `first_end`, and those of its last at `end`."""
         units = np.zeros((len(sequence), at.ITEM_WORDS), np.int32)
         units[:, at.SEQUENCE] = sequence
         units[:, at.KEY_END] = end
         if self.window is not None:
-            units[:, at.KEY_BEGIN] = np.maximum(first_end - self.window, 0)
+            if host.kv_position_offset is not None:
+                units[:, at.KEY_OFFSET] = host.kv_position_offset[sequence]
+            seen = keys_seen(first_end - 1 + units[:, at.KEY_OFFSET], self.window, self.chunked)
+            units[:, at.KEY_BEGIN] = np.maximum(first_end - seen, 0)
         return units
 
     def _shared_runs(
@@ -141,9 +149,11 @@ class Planner:
         tile_members = self.max_rows // self.group
         return find_shared_runs(host.kvcache_start, sequence, past, self.page_size, tile_members)
 
-    def _with_shared_units(self, own: np.ndarray, shared: SharedRuns) -> np.ndarray:
+    def _with_shared_units(
+        self, host: HostIndices, own: np.ndarray, shared: SharedRuns
+    ) -> np.ndarray:
         reader = shared.member[shared.size.cumsum() - 1]
-        units = self._units(own[reader, at.SEQUENCE], shared.key_end, shared.key_end)
+        units = self._units(host, own[reader, at.SEQUENCE], shared.key_end, shared.key_end)
         units[:, at.KEY_BEGIN] = shared.key_begin
         units[:, at.ROWS] = shared.size * self.group
         units[:, at.FRESH_TOKEN] = -1
