@@ -80,7 +80,7 @@ def _describe_model(
             return {
                 "kind": "model",
                 "source": source.name,
-                "onnx": str(source.onnx),
+                "onnx": source.onnx and str(source.onnx),
                 **_describe_graph(analysis),
                 "notes": notes,
             }

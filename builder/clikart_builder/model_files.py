@@ -2,12 +2,15 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from clikart_plugins.errors import ClikartError
+from clikart_trt.bundle import record_of
 
 _LFS_POINTER = b"version https://git-lfs"
 _BOM = b"\xef\xbb\xbf"
@@ -34,6 +37,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise SourceError(f"{path} must hold a JSON object, not a {type(data).__name__}.")
     return data
+
+
+def digest_of(files: Sequence[Path], changes: Sequence[object] = ()) -> str:
+    """Names the content of `files`, and `changes` to it."""
+    parts = [*(record_of(file).xxh128 for file in files), *map(repr, changes)]
+    return xxhash.xxh128_hexdigest("".join(parts).encode())
 
 
 def refuse_lfs_pointer(path: Path) -> None:

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-from clikart_builder.decoder.load import load_decoder
 from clikart_builder.decoder.oracle import encoder_noise
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
@@ -11,7 +10,7 @@ from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
 from clikart_builder.precision.samples import sample_sequences
 from clikart_builder.progress import Progress
-from clikart_builder.sources.find import fingerprint, resolve
+from clikart_builder.sources.find import resolve
 from clikart_builder.targets.artifacts import ArtifactMaker
 from clikart_builder.targets.plans import backends_for_host
 from clikart_builder.verification.compare import compare
@@ -35,7 +34,7 @@ def generate_kv_input_specs(
     encoder_len: int | None = None,
 ) -> dict[str, ShapeProfile]:
     """The shapes of each detected KV input of `model`, at the batch and past lengths of `kv`."""
-    signature = load_decoder(resolve(model).onnx).signature
+    signature = resolve(model).decoder().signature
     return kv_input_specs(signature, kv or KVSpecOptions(), encoder_len)
 
 
@@ -47,9 +46,11 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
     options = BuildOptions(**settings)
     backends, show = backends_for_host(options.backend), Progress(options.progress)
     with BundleWriter(out) as writer:
-        with show.stage("Find or export the model"):
+        with show.stage("Find the model"):
             source = resolve(model, trust_remote_code=options.trust_remote_code)
-        with show.stage("Detect and rewrite"):
+        with show.stage(
+            "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
+        ):
             analysis = analyze(source, options)
         for op in analysis.ops if backends != [host.CPU] else ():
             op.check_supported()
@@ -64,8 +65,8 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         maker = ArtifactMaker(analysis, calibration.ranges, samples, options, writer.folder, show)
         manifest = Manifest(
             source=source.name,
-            fingerprint=fingerprint(
-                analysis.decoder.files, analysis.ops if analysis.amended else ()
+            fingerprint=source.fingerprint(
+                analysis.decoder, analysis.ops if analysis.amended else ()
             ),
             build_options=options.flags(analysis.kv),
             layout=analysis.layout,

@@ -1,7 +1,9 @@
 """Exports of transformers checkpoints: faithful, made once, and never running a stranger's code."""
 
 import json
+import os
 import shutil
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -9,18 +11,21 @@ import onnxruntime
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from clikart_builder.sources import checkpoint
-from clikart_builder.sources.exports import exported
+from clikart_builder.sources import export
+from clikart_builder.sources.find import resolve
+from clikart_builder.sources.hooks import HOOKS
+from clikart_builder.sources.hooks.base import Hook, emit_node
+from clikart_plugins.cuda.diskcache import cache_folder
 from clikart_trt import ClikartError
 from tests.support.models import VOCAB, tiny_checkpoint, tiny_model
 
 
-def worst_error(path, folder):
+def worst_error(path, folder, auto=AutoModelForCausalLM):
     """Over 60 tokens in three steps, which passes the tiny models' windows."""
     ids = np.random.default_rng(1).integers(VOCAB, size=(2, 60))
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = auto.from_pretrained(folder, attn_implementation="eager")
     with torch.no_grad():
         expected = model(torch.from_numpy(ids)).logits.numpy()
     session = onnxruntime.InferenceSession(path)
@@ -40,6 +45,11 @@ def worst_error(path, folder):
     return max(errors)
 
 
+def exported(folder, **options):
+    export.export(folder, target := folder.with_name("exported") / "model.onnx", **options)
+    return target
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
@@ -56,52 +66,92 @@ def test_an_export_gives_transformers_logits(family):
     assert worst_error(folder / "model.onnx", folder) < 1e-3
 
 
-def test_weights_are_float32_in_one_external_file_and_tied_ones_are_stored_once(folder):
+def test_the_kept_export_holds_no_weights_and_tied_ones_are_bound_once(folder, monkeypatch):
+    monkeypatch.setenv("CLIKART_CACHE_DIR", str(folder.with_name("cache")))
     weights = load_file(folder / "model.safetensors")
     del weights["lm_head.weight"]
     save_file({name: w.bfloat16() for name, w in weights.items()}, folder / "model.safetensors")
     edit_config(folder, tie_word_embeddings=True, dtype="bfloat16")
-    path = exported(str(folder), folder)
-    graph = onnx.load(path, load_external_data=False).graph
-    assert {weight.data_type for weight in graph.initializer} == {onnx.TensorProto.FLOAT}
-    size = 4 * sum(weight.numel() for weight in weights.values())
-    assert path.with_suffix(".onnx.data").stat().st_size == pytest.approx(size, rel=0.02)
+    bound = resolve(folder).decoder().original.graph.initializers.values()
+    size = sum(weight.numel() for weight in weights.values())
+    assert sum(value.const_value.size for value in bound) == pytest.approx(size, rel=0.02)
+    (kept,) = cache_folder("exports").rglob("model.onnx*")
+    assert max(np.prod(tensor.dims) for tensor in onnx.load(kept).graph.initializer) < 100
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("mixtral", {"num_local_experts": 4}),  # Its experts are renamed and stacked on load.
+        ("gpt2", {"n_inner": 640, "vocab_size": 600, "tie_word_embeddings": True}),
+        ("llama", {"intermediate_size": 640, "mlp_bias": True}),
+    ],
+)
+def test_weights_too_large_to_hold_are_read_when_they_are_used(family, config):
+    folder = tiny_model(family, **config)
+    assert worst_error(folder / "model.onnx", folder) < 1e-3
+
+
+def test_a_tied_head_that_is_stored_with_other_values_keeps_them(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    assert worst_error(exported(folder), tiny_checkpoint()) < 1e-3
 
 
 def test_a_branch_that_the_tracer_froze_is_caught_and_exported_symbolically(folder, monkeypatch):
-    trace = checkpoint.trace
+    trace = export.trace
 
     def frozen(decoder):
-        decoder.model.model.layers[0].self_attn.scaling *= 1.1
-        return trace(decoder)
+        attention = decoder.model.model.layers[0].self_attn
+        with patch.object(attention, "scaling", attention.scaling * 1.1):
+            return trace(decoder)
 
-    monkeypatch.setattr(checkpoint, "trace", frozen)
-    assert worst_error(exported("first", folder), folder) < 1e-3
-    monkeypatch.setattr(checkpoint, "trace_symbolically", frozen)
+    monkeypatch.setattr(export, "trace", frozen)
+    assert worst_error(exported(folder), folder) < 1e-3
+    monkeypatch.setattr(export, "trace_symbolically", frozen)
     with pytest.raises(ClikartError, match=r"Could not export.*logits differ"):
-        exported("second", folder)
+        exported(folder)
+
+
+def test_a_hook_replaces_a_module_by_a_node(folder, monkeypatch):
+    class Norms(Hook):
+        def forward_of(self, name, module):
+            def forward(x):
+                epsilon = module.variance_epsilon
+                return emit_node("RMSNormalization", [x, module.weight], [x], epsilon=epsilon)[0]
+
+            return forward if name.endswith("norm") else None
+
+    monkeypatch.setattr("clikart_builder.sources.cached_decoder.HOOKS", [Norms, *HOOKS])
+    monkeypatch.setattr(export, "trace_symbolically", export.trace)
+    path = exported(folder)
+    assert [node.op_type for node in onnx.load(path).graph.node].count("RMSNormalization") == 5
+    assert worst_error(path, folder) < 1e-3
 
 
 def test_an_export_is_made_again_only_if_it_or_its_checkpoint_changed(folder, monkeypatch):
-    calls = []
+    monkeypatch.setenv("CLIKART_CACHE_DIR", str(folder.with_name("cache")))
+    graph, calls = export.weightless_graph(resolve(folder).checkpoint), []
+    monkeypatch.setattr(export, "weightless_graph", lambda _: calls.append(1) or graph)
+    file = folder / "model.safetensors"
 
-    def export(source, target, trust_remote_code):
-        calls.append(source)
-        target.write_text("graph")
+    def tune():
+        before = file.stat()
+        file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    monkeypatch.setattr(checkpoint, "export", export)
-    path = exported(str(folder), folder)
     for count, change in enumerate(
         [
             lambda: None,
-            lambda: path.write_text("grabh"),
-            lambda: (folder / "model.safetensors").write_bytes(b"tuned"),
+            lambda: next(cache_folder("exports").rglob("model.onnx")).write_text("damaged"),
+            tune,
             lambda: edit_config(folder, rms_norm_eps=0.1),
         ],
         start=1,
     ):
         change()
-        assert exported(str(folder), folder).read_text() == "graph"
+        resolve(folder).decoder()
+        file.touch()
+        resolve(folder).decoder()
         assert len(calls) == count
 
 
@@ -117,9 +167,9 @@ def test_a_models_own_code_runs_only_when_asked(folder, tmp_path, monkeypatch):
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     edit_config(folder, model_type="own", auto_map=classes)
     with pytest.raises(ClikartError, match=r"own Python code.*--trust-remote-code"):
-        exported(str(folder), folder)
+        exported(folder)
     assert not (tmp_path / "ran").exists()
-    path = exported(str(folder), folder, trust_remote_code=True)
+    path = exported(folder, trust_remote_code=True)
     assert worst_error(path, tiny_checkpoint()) < 1e-3
 
 
@@ -127,8 +177,8 @@ def test_pickled_weights_load_only_when_asked(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     with pytest.raises(ClikartError, match=r"pickled weights.*--trust-remote-code"):
-        exported(str(folder), folder)
-    path = exported(str(folder), folder, trust_remote_code=True)
+        exported(folder)
+    path = exported(folder, trust_remote_code=True)
     assert worst_error(path, tiny_checkpoint()) < 1e-3
 
 
@@ -146,10 +196,20 @@ def test_pickled_weights_load_only_when_asked(folder):
 def test_a_checkpoint_that_cannot_be_exported_is_refused(folder, change, message):
     change(folder)
     with pytest.raises(ClikartError, match=message):
-        exported(str(folder), folder)
+        exported(folder)
 
 
 def test_recurrent_state_is_refused():
     folder = tiny_checkpoint("lfm2", layer_types=["conv", "full_attention"])
     with pytest.raises(ClikartError, match="convolution"):
-        exported(str(folder), folder)
+        exported(folder)
+
+
+@pytest.mark.parametrize(("family", "inner"), [("gemma3", "gemma3_text"), ("llava", "llama")])
+def test_an_image_and_text_checkpoint_gives_its_language_model(family, inner, tmp_path):
+    text = AutoConfig.from_pretrained(tiny_checkpoint(inner)).to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 2}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=tower)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder := tmp_path / "both")
+    assert worst_error(exported(folder), folder, AutoModelForImageTextToText) < 1e-3

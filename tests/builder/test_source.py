@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from clikart_builder import build
 from clikart_builder.sources.find import resolve
 from clikart_trt import ClikartError, Runtime, SamplingParams
-from tests.support.models import EOS, TINY_KV, tiny_bundle, tiny_checkpoint, tiny_model
+from tests.support.models import EOS, TINY_KV, VOCAB, tiny_bundle, tiny_checkpoint, tiny_model
 
 
 def greedy(bundle):
@@ -65,7 +65,7 @@ def test_a_checkpoint_with_byte_order_marks_exports(tmp_path):
     folder = shutil.copytree(tiny_checkpoint(), tmp_path / "a b")
     as_saved_on_windows(folder)
     source = resolve(folder)
-    assert source.onnx.is_file()
+    assert source.decoder().signature.vocab == VOCAB
     assert source.save_tokenizer(tmp_path / "tokenizer")
     assert AutoTokenizer.from_pretrained(tmp_path / "tokenizer").chat_template.startswith("{%")
 

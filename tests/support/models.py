@@ -62,7 +62,7 @@ def tiny_model(family="llama", **config):
     """`tiny_checkpoint`'s files, and its export as `model.onnx` with `model.onnx.data`."""
 
     def make(folder):
-        from clikart_builder.sources.checkpoint import export
+        from clikart_builder.sources.export import export
 
         shutil.copytree(tiny_checkpoint(family, **config), folder)
         export(folder, folder / "model.onnx")

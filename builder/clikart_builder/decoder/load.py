@@ -1,5 +1,6 @@
 """Loads an ONNX decoder, without its weights, into the one form that every later stage reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ class Decoder:
 
 def load_decoder(path: str | Path, config: dict[str, Any] | None = None) -> Decoder:
     original, files = read_model(Path(path))
+    return decoder_of(original, config, files)
+
+
+def decoder_of(
+    original: ir.Model, config: dict[str, Any] | None = None, files: Sequence[Path] = ()
+) -> Decoder:
     widen(original)
     original = _with_past_branch(original)
     use_tied_weights_in_place(original)
@@ -34,7 +41,7 @@ def load_decoder(path: str | Path, config: dict[str, Any] | None = None) -> Deco
     model = tidy(original)
     upgrade_opset(model)
     model = lower(model)
-    return Decoder(model, detect(model), original, config or {}, files)
+    return Decoder(model, detect(model), original, config or {}, list(files))
 
 
 def _with_past_branch(model: ir.Model) -> ir.Model:

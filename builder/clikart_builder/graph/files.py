@@ -26,8 +26,7 @@ def read_model(path: Path) -> tuple[ir.Model, list[Path]]:
             "Download or export it again."
         ) from None
     model = ir.from_proto(proto)
-    ir.passes.common.InlinePass()(model)
-    ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    flatten(model)
     files: dict[str, Path] = {}
     for graph in model.graphs():
         for value in graph.initializers.values():
@@ -37,6 +36,12 @@ def read_model(path: Path) -> tuple[ir.Model, list[Path]]:
                     files[location] = _weights_file(path, location)
                 value.const_value = _mapped(tensor, files[location])
     return model, [path, *files.values()]
+
+
+def flatten(model: ir.Model) -> None:
+    """Inlines functions, and makes every Constant node an initializer."""
+    ir.passes.common.InlinePass()(model)
+    ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 
 def write_model(model: ir.Model, path: Path) -> Path:

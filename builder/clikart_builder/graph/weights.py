@@ -1,6 +1,8 @@
 """Weights that are converted when they are read."""
 
+import numpy as np
 import onnx_ir as ir
+import torch
 
 from clikart_builder.graph.edit import FLOAT
 
@@ -17,3 +19,17 @@ class Retyped(ir.LazyTensor):
             dtype,
             ir.Shape(stored.shape.numpy()),
         )
+
+
+class Transposed(ir.LazyTensor):
+    """The matrix `stored` with its axes swapped, each time it is read."""
+
+    def __init__(self, stored: ir.TensorProtocol) -> None:
+        self.stored = stored
+        super().__init__(self._swap, stored.dtype, ir.Shape(stored.shape.numpy()[::-1]))
+
+    def _swap(self) -> ir.Tensor:
+        array = self.stored.numpy()
+        # torch transposes in blocks, several times faster than NumPy.
+        bits = torch.from_numpy(np.require(array, requirements="W").view(f"i{array.itemsize}"))
+        return ir.Tensor(bits.T.contiguous().numpy().view(array.dtype), self.dtype)

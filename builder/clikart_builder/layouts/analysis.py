@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from clikart_builder.decoder.load import Decoder, load_decoder
+from clikart_builder.decoder.load import Decoder
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
 from clikart_builder.layouts.packed.pack import Packed, pack
@@ -52,7 +52,7 @@ class Analysis:
 
 def analyze(source: Source, options: BuildOptions) -> Analysis:
     layout, follow, batch = options.layout, options.follow, options.batch
-    decoder = load_decoder(source.onnx, source.config)
+    decoder = source.decoder()
     signature = decoder.signature
     table = None
     with suppress(NotPageable):

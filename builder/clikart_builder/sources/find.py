@@ -1,23 +1,27 @@
 """Finds the ONNX file, config and tokenizer of a file, a folder or a Hugging Face id."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import xxhash
-
+from clikart_builder.decoder.load import Decoder, decoder_of, load_decoder
 from clikart_builder.model_files import (
     SourceError,
     checkpoint_files,
     clean_view,
+    digest_of,
     first_line,
     read_json,
 )
 from clikart_builder.sources.exports import exported
-from clikart_trt.bundle import record_of
+
+if TYPE_CHECKING:
+    from clikart_builder.sources.checkpoint import Checkpoint
 
 # Among several files, these are the full-precision decoder with a cache, by exporters' convention.
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx")
@@ -40,12 +44,26 @@ _CONFIG_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 class Source:
     name: str
     """The Hugging Face id or absolute path that resolves to this model again."""
-    onnx: Path
+    onnx: Path | None
+    checkpoint: Checkpoint | None
+    """One of the two is set."""
     folders: tuple[Path, ...]
     """Where the config and the tokenizer are looked for, nearest first."""
     config: dict[str, Any]
     """`config.json`, with a multimodal model's `text_config` merged in. Empty if there is none."""
     eos_token_ids: tuple[int, ...]
+
+    def decoder(self) -> Decoder:
+        """A checkpoint is exported for this, unless an earlier build has done so."""
+        if self.checkpoint is not None:
+            return decoder_of(exported(self.name, self.checkpoint), self.config)
+        assert self.onnx is not None
+        return load_decoder(self.onnx, self.config)
+
+    def fingerprint(self, decoder: Decoder, changes: Sequence[object] = ()) -> str:
+        """`changes` describe all that the build does to the model beyond rounding it."""
+        content = [self.checkpoint.digest] if self.checkpoint else []
+        return digest_of(decoder.files, [*content, *changes])
 
     def save_tokenizer(self, folder: Path) -> Any:
         """Writes the tokenizer in a form that loads with no remote code. Returns it, or None."""
@@ -70,7 +88,7 @@ class Source:
 
 
 def resolve(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -> Source:
-    """Finds `model`, downloading and exporting it where that is needed.
+    """Finds `model`, downloading it where that is needed.
 
     A Hugging Face id may end in `@revision`. Code and pickled weights that come with a model are
     loaded only with `trust_remote_code`.
@@ -91,12 +109,6 @@ def resolve(model: str | os.PathLike[str], *, trust_remote_code: bool = False) -
         return _from_path(text, folder, trust_remote_code)
     except OSError as error:
         raise SourceError(f"Cannot read {text}: {error}.") from error
-
-
-def fingerprint(files: Sequence[Path], changes: Sequence[object] = ()) -> str:
-    """`changes` describe all that the build does to the model beyond rounding it."""
-    parts = [*(record_of(file).xxh128 for file in files), *map(repr, changes)]
-    return xxhash.xxh128_hexdigest("".join(parts).encode())
 
 
 def _from_path(name: str, path: Path, trust_remote_code: bool) -> Source:
@@ -122,8 +134,12 @@ def _from_path(name: str, path: Path, trust_remote_code: bool) -> Source:
     eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
     if not all(type(token) is int for token in eos_token_ids):
         raise SourceError(f"The eos_token_id of {name} must be token ids, not {eos!r}.")
-    onnx = onnx or exported(name, path, trust_remote_code=trust_remote_code)
-    return Source(name, onnx, folders, config, eos_token_ids)
+    checkpoint = None
+    if onnx is None:
+        from clikart_builder.sources.checkpoint import load_checkpoint
+
+        checkpoint = load_checkpoint(path, trust_remote_code=trust_remote_code)
+    return Source(name, onnx, checkpoint, folders, config, eos_token_ids)
 
 
 def _check_types(config: dict[str, Any], name: str) -> None:

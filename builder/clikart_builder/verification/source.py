@@ -4,9 +4,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from clikart_builder.decoder.load import load_decoder
 from clikart_builder.model_files import SourceError
-from clikart_builder.sources.find import fingerprint, resolve
+from clikart_builder.sources.find import resolve
 from clikart_builder.verification.compare import verify_bundle
 from clikart_builder.verification.oracles import oracle_for
 from clikart_builder.verification.report import Report
@@ -33,7 +32,7 @@ def verify(
         if source:
             raise
         raise SourceError(f"{error} If the bundle's source has moved, give --source.") from error
-    decoder = load_decoder(model.onnx, model.config)
+    decoder = model.decoder()
     if decoder.signature != opened.manifest.signature:
         raise SourceError(
             f"{model.name} has other inputs or outputs than the model that {opened.path} was built "
@@ -44,7 +43,7 @@ def verify(
     )
     # Another exporter release writes other bytes for the same model, so this alone is no failure.
     changes = opened.manifest.ops if opened.manifest.amended else ()
-    if not report.passed and fingerprint(decoder.files, changes) != opened.manifest.fingerprint:
+    if not report.passed and model.fingerprint(decoder, changes) != opened.manifest.fingerprint:
         note = f"{model.name} has changed since the bundle was built from it."
         return replace(report, notes=(*report.notes, note))
     return report

@@ -1,0 +1,37 @@
+"""The keys and values of an attention layer."""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from clikart_builder.sources.hooks.base import BATCH, PAST, Hook, LayerState, StateTensor
+
+
+class KeysAndValues(Hook):
+    """Tensors `[batch, kv_heads, past, head_dim]`.
+
+    Sliding layers keep their whole past too, so their window shows in the mask alone.
+    """
+
+    def state_of(self, index: int, layer: Any) -> LayerState | None:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or layer.keys is None:
+            return None
+        tensors = [
+            StateTensor(
+                f"past_key_values.{index}.{part}",
+                f"present.{index}.{part}",
+                torch.zeros(BATCH, held.shape[1], PAST, held.shape[3]),
+                {0: "batch", 2: "past"},
+            )
+            for part, held in (("key", layer.keys), ("value", layer.values))
+        ]
+        return LayerState(tensors, _layer, lambda layer: (layer.keys, layer.values))
+
+
+def _layer(keys: torch.Tensor, values: torch.Tensor) -> Any:
+    layer = DynamicLayer()
+    layer.update(keys, values)
+    # `update` joins them to an empty tensor, which would put a Concat in the graph.
+    layer.keys, layer.values = keys, values
+    return layer

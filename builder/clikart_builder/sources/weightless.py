@@ -1,0 +1,99 @@
+"""A transformers model that holds no large weight, and still runs with the checkpoint's."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from clikart_builder.sources.weights import Weight, Weights
+
+_SMALL = 1 << 16
+"""Weights of up to so many values are held. A model's code may branch on those."""
+_BLOCK = 1 << 22
+"""So many values of a matrix are widened at a time."""
+_OUTLINE = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "is_cuda"}
+
+
+@contextmanager
+def empty_parameters() -> Iterator[None]:
+    """Modules made here get parameters without storage, and real buffers."""
+
+    def emptied(module: Any, name: str, parameter: torch.Tensor) -> Any:
+        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(emptied):
+        yield
+
+
+def fill(model: Any, weights: Weights) -> None:
+    """Gives `model` its small weights. Large ones become zeros in pages that are never touched."""
+    wanted = model.state_dict(keep_vars=True)
+    zeros = torch.from_numpy(np.zeros(max(t.nbytes for t in wanted.values()), np.uint8))
+    made: dict[object, torch.Tensor] = {}
+    for name, old in wanted.items():
+        weight = weights.get(name)
+        if weight is None and not old.is_meta:
+            continue
+        if (key := weight or name) not in made:
+            if weight is not None and old.numel() <= _SMALL:
+                value = weight.read().to(old.dtype, copy=True)
+            else:
+                value = zeros[: old.nbytes].view(old.dtype).view(old.shape)
+            made[key] = torch.nn.Parameter(value, False) if old.is_meta else value
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, made[key])
+
+
+class RealWeights(torch.overrides.TorchFunctionMode):
+    """While it is entered, an operation on a large weight of `model` gets the real one."""
+
+    def __init__(self, model: Any, weights: Weights) -> None:
+        super().__init__()
+        tensors = model.state_dict(keep_vars=True)
+        self._weights = {
+            id(tensors[name]): weight
+            for name, weight in weights.items()
+            if math.prod(weight.shape) > _SMALL
+        }
+        # A loop over experts takes turns at two stacked weights.
+        self._read = lru_cache(2)(_read)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__":
+            name = func.__self__.__name__  # type: ignore[attr-defined]
+        if name in _OUTLINE:
+            return func(*args, **kwargs)
+        # These three need no wide copy of the whole weight.
+        if name == "__getitem__" and (weight := self._weights.get(id(args[0]))):
+            return self._read(weight)[args[1]].to(args[0].dtype)
+        if len(args) > 1 and (weight := self._weights.get(id(args[1]))):
+            if func is functional.embedding:
+                return self._read(weight)[args[0]].to(args[1].dtype)
+            if func is functional.linear:
+                bias = args[2] if len(args) > 2 else kwargs.get("bias")
+                product = _linear(args[0], self._read(weight))
+                return product if bias is None else product + self._real(bias)
+        args, kwargs = tree_map_only(torch.Tensor, self._real, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor:
+        weight = self._weights.get(id(tensor))
+        return tensor if weight is None else self._read(weight).to(tensor.dtype)
+
+
+def _read(weight: Weight) -> torch.Tensor:
+    return weight.read()
+
+
+def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    blocks = matrix.split(max(1, _BLOCK // matrix.shape[1]))
+    return torch.cat([functional.linear(x, block.to(x.dtype)) for block in blocks], dim=-1)
