@@ -11,7 +11,7 @@ import xxhash
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp
 from clikart_plugins.ops.base import Op, states_of
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import LayerSpec, Spec
 from clikart_plugins.tensorrt.inputs import engine_inputs
 from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, Program
 from clikart_trt.bundle.signature import Signature
@@ -106,7 +106,7 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
 
     @property
-    def layers(self) -> list[LayerSpec]:
+    def layers(self) -> Sequence[Spec]:
         return cache_layers(self.layout, self.signature, self.ops)
 
     @property
@@ -137,7 +137,7 @@ def checksum_of(data: dict[str, Any]) -> str:
     return xxhash.xxh128_hexdigest(json.dumps(data, sort_keys=True).encode())
 
 
-def cache_layers(layout: Layout, signature: Signature, ops: Sequence[Op]) -> list[LayerSpec]:
+def cache_layers(layout: Layout, signature: Signature, ops: Sequence[Op]) -> Sequence[Spec]:
     """What a model keeps for each sequence."""
     if layout == "concat":
         return signature.layer_specs()
@@ -151,6 +151,7 @@ def values_per_token(layout: Layout, signature: Signature, ops: Sequence[Op]) ->
         if layout == "concat" and spec.unpadded
         else spec.values_per_token
         for spec in cache_layers(layout, signature, ops)
+        if isinstance(spec, LayerSpec)
     )
 
 

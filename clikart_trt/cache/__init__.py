@@ -2,11 +2,11 @@
 
 from clikart_plugins.errors import CacheError, CacheFullError
 from clikart_plugins.indices import StepIndices
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import LayerSpec, RecurrentSpec
 from clikart_trt.cache.base import Cache
 from clikart_trt.cache.host.stats import CacheStats, GroupStats
 from clikart_trt.cache.kv_cache import KVCache
-from clikart_trt.cache.snapshot import LayerSnapshot, Snapshot
+from clikart_trt.cache.snapshot import LayerSnapshot, Snapshot, StateSnapshot
 
 __all__ = [
     "Cache",
@@ -17,6 +17,8 @@ __all__ = [
     "KVCache",
     "LayerSnapshot",
     "LayerSpec",
+    "RecurrentSpec",
     "Snapshot",
+    "StateSnapshot",
     "StepIndices",
 ]

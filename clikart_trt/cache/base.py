@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError
+from clikart_plugins.state import LayerSpec, Spec
 from clikart_trt.cache.encoder import EncoderInput, EncoderInputs
 from clikart_trt.cache.host.digests import root_digest
 from clikart_trt.cache.host.sequences import Pending, Sequences
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from transformers import DynamicCache
 
     from clikart_plugins.indices import StepIndices
-    from clikart_plugins.state import LayerSpec
     from clikart_trt.cache.host.arrays import Ints
     from clikart_trt.cache.host.stats import CacheStats
 
@@ -39,7 +39,7 @@ class Cache(ABC):
 
     def __init__(
         self,
-        layers: Sequence[LayerSpec],
+        layers: Sequence[Spec],
         max_sequences: int,
         max_seq_len: int,
         dtype: torch.dtype,
@@ -80,7 +80,15 @@ class Cache(ABC):
 
     @abstractmethod
     def truncate(self, handle: int, length: int) -> None:
-        """Keeps the first `length` tokens. Under a window, the last step's can always go."""
+        """Keeps the first `length` tokens. Under a window, the last step's can always go.
+
+        Recurrent state goes back only to a length that `rewind_point` gives.
+        """
+
+    def rewind_point(self, handle: int, length: int) -> int:
+        """The greatest length up to `length` for which the sequence's recurrent state is at hand:
+        its own, that before its last step, a cached checkpoint's, or 0. `length` if it has none."""
+        return length
 
     @abstractmethod
     def free(self, handle: int) -> None:
@@ -150,7 +158,8 @@ class Cache(ABC):
     def to_past_key_values(self, handle: int, dtype: torch.dtype | None = None) -> DynamicCache:
         """A copy for transformers, on the cache's device. FP8 comes as float32 unless told."""
         dtype = dtype or (torch.float32 if self.dtype == FP8 else self.dtype)
-        return self.snapshot(handle).to_past_key_values(self._own_layers, dtype, self.device)
+        layers = self._attention_only()
+        return self.snapshot(handle).to_past_key_values(layers, dtype, self.device)
 
     def from_past_key_values(
         self,
@@ -163,8 +172,19 @@ class Cache(ABC):
         """A new sequence from transformers' cache of one sequence. With its `token_ids`, other
         prompts may reuse it."""
         ids = None if token_ids is None else self._sequences.checked_prompt(token_ids)
-        snapshot = Snapshot.from_past_key_values(past, self._own_layers, ids, root_digest(salt))
+        snapshot = Snapshot.from_past_key_values(
+            past, self._attention_only(), ids, root_digest(salt)
+        )
         return self._admit(snapshot, encoder=encoder)
+
+    def _attention_only(self) -> list[LayerSpec]:
+        layers = [spec for spec in self._own_layers if isinstance(spec, LayerSpec)]
+        if len(layers) < len(self._own_layers):
+            raise CacheError(
+                "This model has recurrent state, which does not convert to or from transformers' "
+                "cache. Use save and load, or offload and restore."
+            )
+        return layers
 
     def fork(self, handle: int) -> int:
         _packed_only()

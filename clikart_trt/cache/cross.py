@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import LayerSpec, Spec
 from clikart_trt.cache.device.step_buffer import StepBuffer
 from clikart_trt.cache.device.transfer import read_row, write_row
 from clikart_trt.cache.encoder import EncoderInput, EncoderInputs
@@ -20,7 +20,7 @@ class CrossKeys:
 
     def __init__(
         self,
-        layers: Sequence[LayerSpec],
+        layers: Sequence[Spec],
         allocator: Allocator,
         buffer: StepBuffer,
         memory: Sequence[torch.Tensor],
@@ -28,7 +28,7 @@ class CrossKeys:
         scales: Sequence[Scales],
     ) -> None:
         self.layers = [index for index, spec in enumerate(layers) if spec.encoder_len]
-        self.specs = [layers[index] for index in self.layers]
+        self.specs = [s for s in layers if isinstance(s, LayerSpec) and s.encoder_len]
         self._allocator, self._buffer, self._dtype, self._scales = allocator, buffer, dtype, scales
         self._groups = [
             (g, table, memory[g])

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import LayerSpec, Spec
 from clikart_trt.bundle.signature import EncoderSignature, Input, Role
 from clikart_trt.cache.snapshot import LayerSnapshot
 
@@ -77,9 +77,9 @@ class EncoderInputs:
         self._longest, self._encoder = longest, encoder
 
     @classmethod
-    def of_layers(cls, layers: Sequence[LayerSpec]) -> EncoderInputs:
+    def of_layers(cls, layers: Sequence[Spec]) -> EncoderInputs:
         """For a cache with no model: `cross.N.key` and `cross.N.value` of its Nth cross layer."""
-        cross = [spec for spec in layers if spec.encoder_len]
+        cross = [spec for spec in layers if isinstance(spec, LayerSpec) and spec.encoder_len]
         inputs = [
             Input(
                 name=f"cross.{index}.{role.removeprefix('cross_')}",

@@ -17,12 +17,12 @@ import torch
 
 from clikart_plugins.errors import CacheError, require_whole
 from clikart_plugins.indices import StepIndices
-from clikart_plugins.state import LayerPool, LayerSpec, group_layers
+from clikart_plugins.state import LayerPool, LayerSpec, Pool, Spec, StatePool, group_layers
 from clikart_trt.cache.base import Cache, EncoderOutputs
 from clikart_trt.cache.cross import CrossKeys
-from clikart_trt.cache.device.memory import allocate, budget, copy_pages
+from clikart_trt.cache.device.memory import allocate, budget, copy_pages, state_views
 from clikart_trt.cache.device.step_buffer import StepBuffer
-from clikart_trt.cache.device.transfer import read_row, write_row
+from clikart_trt.cache.device.transfer import read_row, read_state, write_row
 from clikart_trt.cache.encoder import EncoderInputs, salted
 from clikart_trt.cache.host.allocator import NO_CHANGE, Allocator
 from clikart_trt.cache.host.arena import Arena
@@ -31,20 +31,29 @@ from clikart_trt.cache.host.digests import TokenLog, block_digests, root_digest
 from clikart_trt.cache.host.groups import row_groups
 from clikart_trt.cache.host.pages import PagePool
 from clikart_trt.cache.host.sequences import Pending, require_shorter
+from clikart_trt.cache.host.states import CURRENT
 from clikart_trt.cache.host.stats import CacheStats, check_tables, group_stats
-from clikart_trt.cache.snapshot import FP8, Scales, Snapshot, fp8_scale
+from clikart_trt.cache.host.tables import PageTable
+from clikart_trt.cache.snapshot import (
+    FP8,
+    LayerSnapshot,
+    Scales,
+    Snapshot,
+    StateSnapshot,
+    fp8_scale,
+)
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, FP8)
 
 
 class KVCache(Cache):
-    """Keys and values of many sequences, for every layer of one model.
+    """Keys, values and recurrent state of many sequences, for every layer of one model.
 
     Give at most one budget: `num_blocks` blocks of all layers, `memory_bytes`, or `memory_fraction`
     of the device's free memory less `reserve_bytes`. With none, every sequence has room to reach
     `max_seq_len`, up to 80% of a GPU's free memory or half of the host's.
 
-    An FP8 cache takes its scales from `kv_amax`, each layer's largest |key| and |value|.
+    An FP8 cache takes its scales from `kv_amax`, each attention layer's largest |key| and |value|.
     `fingerprint` names the model in saved sequences.
 
     A call that raises changes nothing. Copies and uploads go on torch's current stream, which must
@@ -55,7 +64,7 @@ class KVCache(Cache):
 
     def __init__(
         self,
-        layers: Sequence[LayerSpec],
+        layers: Sequence[Spec],
         max_sequences: int,
         max_seq_len: int,
         block_size: int = 16,
@@ -102,6 +111,7 @@ class KVCache(Cache):
         self._tables = [table for table in tables if not table.group.spec.encoder_len]
         """Those of the decoder's own keys, which come first."""
         self._buffer = StepBuffer(tables, group_layers(self.layers), max_sequences, self.device)
+        self._states = self._allocator.states
         self._log = TokenLog(max_sequences, max_seq_len, block_size)
         self._allocation = NO_CHANGE
         self._offloaded: dict[int, Snapshot] = {}
@@ -111,8 +121,12 @@ class KVCache(Cache):
             self.layers, self._allocator, self._buffer, self._memory, dtype, self._scales
         )
 
-        pools = {}
+        pools: dict[int, Pool] = {}
         for g, table in enumerate(tables):
+            if table is self._states:
+                for layer, states in state_views(self._memory[g], self.layers).items():
+                    pools[layer] = StatePool(states, g, self._buffer.buffers[g])
+                continue
             for layer, pages in zip(table.group.layers, self._memory[g].unbind(1), strict=True):
                 keys, values = pages.view(dtype).unbind(1)
                 indices = self._buffer.buffers[g]
@@ -141,9 +155,11 @@ class KVCache(Cache):
                 raise
             if self.prefix_reuse:
                 self._cross.offer(row, root)
-        digests = []
+        digests, branch = [], 0
         if self.prefix_reuse and len(tokens):
             digests = block_digests(root, tokens[:-1], self.block_size)
+            if self._states:
+                branch = self._allocator.cached_keys(digests) * self.block_size
             del digests[self._allocator.reuse(row, digests) :]
             self._prefix_counts.update(
                 prefix_queries=1,
@@ -153,6 +169,8 @@ class KVCache(Cache):
             )
         length = self._sequences.lengths[row] = len(digests) * self.block_size
         self._log.start(row, root, tokens[:length], digests)
+        if self._states:
+            self._states.begin(row, reusable=self.prefix_reuse, prompt=len(tokens), branch=branch)
         return handle
 
     def length(self, handle: int) -> int:
@@ -176,8 +194,14 @@ class KVCache(Cache):
     def truncate(self, handle: int, length: int) -> None:
         current = self.length(handle)
         require_shorter(length, current)
+        if (point := self.rewind_point(handle, length)) < length:
+            raise CacheError(
+                f"Cannot truncate sequence {handle} to {length} tokens: recurrent state cannot "
+                f"rewind, and was last stored at {point}. Truncate to rewind_point(handle, "
+                "length), and feed the tokens from there again."
+            )
         if snapshot := self._offloaded.get(handle):
-            starts = [snapshot.layers[table.group.layers[0]].start for table in self._tables]
+            starts = [max(_starts(snapshot, table), default=0) for table in self._tables]
             self._require_keys(handle, length, starts)
             self._offloaded[handle] = snapshot.truncated(length)
             return
@@ -185,7 +209,19 @@ class KVCache(Cache):
         self._require_keys(handle, length, [table.starts[row] for table in self._tables])
         self._settle(row)
         if length < current:
+            if self._states:
+                self._states.recall(row, length, self._log.digests(row))
             self._shorten(row, length)
+
+    def rewind_point(self, handle: int, length: int) -> int:
+        if not self._states:
+            return length
+        current = self.length(handle)
+        require_shorter(length, current)
+        if handle in self._offloaded:
+            return length if length == current else 0
+        row = self._sequences.row(handle)
+        return self._states.rewind_point(row, length, self._log.digests(row))
 
     def free(self, handle: int) -> None:
         """Its committed blocks stay reusable until their memory is needed."""
@@ -214,7 +250,7 @@ class KVCache(Cache):
     def _require_keys(self, handle: int, length: int, starts: list[int]) -> None:
         for table, start in zip(self._tables, starts, strict=True):
             spec = table.group.spec
-            if spec.window and not spec.can_rewind(length, start):
+            if isinstance(spec, LayerSpec) and spec.window and not spec.can_rewind(length, start):
                 raise CacheError(
                     f"Cannot truncate sequence {handle} to {length} tokens: a window of "
                     f"{spec.window} has released its keys before position {start}. It can keep "
@@ -253,12 +289,13 @@ class KVCache(Cache):
         step = pending.step
         ids = pending.token_ids if token_ids is None else step.checked_ids(token_ids)
         self._pending = None
-        if ids is None or not self.prefix_reuse:
-            return
-        if pending.freed:
-            alive = pending.alive()
-            step, ids = step.only(alive), ids[np.repeat(alive, step.counts)]
-        self._allocator.publish(*self._log.append(step, ids))
+        if ids is not None and self.prefix_reuse:
+            if pending.freed:
+                alive = pending.alive()
+                step, ids = step.only(alive), ids[np.repeat(alive, step.counts)]
+            self._allocator.publish(*self._log.append(step, ids))
+        if self._states:
+            self._allocator.settle()
 
     def rollback(self) -> None:
         pending, self._pending = self._pending, None
@@ -274,11 +311,17 @@ class KVCache(Cache):
             return self._offloaded[handle]
         row, length = self._sequences.row(handle), self.length(handle)
         self._settle(row)
-        layers = {}
+        layers: dict[int, LayerSnapshot | StateSnapshot] = {}
         for raw, table in zip(self._memory, self._tables, strict=False):
-            layers.update(read_row(raw, table, row, length, self.dtype, self._scales))
+            if table is not self._states:
+                layers.update(read_row(raw, table, row, length, self.dtype, self._scales))
+                continue
+            for i, states in state_views(raw, self.layers).items():
+                layers[i] = read_state(states, int(table.pages[row, CURRENT]), length)
         ordered = tuple(
-            replace(layers[i], unpadded=s.unpadded, latent=s.latent)
+            replace(layer, unpadded=s.unpadded, latent=s.latent)
+            if isinstance(layer := layers[i], LayerSnapshot) and isinstance(s, LayerSpec)
+            else layers[i]
             for i, s in enumerate(self._own_layers)
         )
         tokens, root = self._log.tokens(row), self._log.root(row)
@@ -327,11 +370,12 @@ class KVCache(Cache):
         self._cross.require_suits(snapshot.cross)
         self._sequences.require_row()
         length, root = snapshot.length, salted(snapshot.root, source)
-        if any(layer.stored.itemsize < self.dtype.itemsize for layer in snapshot.layers):
+        keys = snapshot.attention_layers
+        if any(layer.stored.itemsize < self.dtype.itemsize for layer in keys.values()):
             root = os.urandom(len(root))  # Other prompts must not get coarser keys than their own.
         tokens = snapshot.token_ids if self.prefix_reuse else snapshot.token_ids[:0]
         digests = block_digests(root, tokens, self.block_size)
-        starts = [max(snapshot.layers[i].start for i in t.group.layers) for t in self._tables]
+        starts = [max(_starts(snapshot, table), default=0) for table in self._tables]
         pages, new, moved = self._allocator.claim(starts, length, digests)
         if moved:
             self._buffer.forget()
@@ -341,9 +385,11 @@ class KVCache(Cache):
             table.attach(row, start, held)
         try:
             for raw, table, wanted in zip(self._memory, self._tables, new, strict=False):
-                write_row(
-                    raw, table, row, length, snapshot.layers, wanted, self.dtype, self._scales
-                )
+                if table is not self._states:
+                    write_row(raw, table, row, length, keys, wanted, self.dtype, self._scales)
+                elif length:
+                    for i, states in state_views(raw, self.layers).items():
+                        states[int(table.pages[row, CURRENT])] = snapshot.layers[i].stored
             if source is not None:
                 self._cross.add(row, root, source, self.encoder_inputs)
             self._cross.write(row, root, snapshot.cross)
@@ -353,6 +399,8 @@ class KVCache(Cache):
         if self.prefix_reuse:
             self._cross.offer(row, root)
         self._log.start(row, root, tokens, digests)
+        if self._states:
+            self._states.begin(row, reusable=self.prefix_reuse)
         self._publish(row)
         return handle
 
@@ -371,7 +419,8 @@ class KVCache(Cache):
         for table in self._allocator.tables:
             window = table.group.spec.window if table.slides else None
             span = length if window is None else window + (chunk or length) + table.size - 2
-            counts.append(table.group.pages_for(min(length, span)))
+            pages = table.group.pages_for(min(length, span))
+            counts.append(2 * pages if table is self._states else pages)
         return self._arena.bytes_of(counts)
 
     def stats(self) -> CacheStats:
@@ -396,20 +445,30 @@ class KVCache(Cache):
         check_tables(self._allocator.tables, self._sequences.lengths)
 
 
+def _starts(snapshot: Snapshot, table: PageTable) -> list[int]:
+    """The position of the first key of each of a row group's layers."""
+    layers = (snapshot.layers[i] for i in table.group.layers)
+    return [layer.start for layer in layers if isinstance(layer, LayerSnapshot)]
+
+
 def _scales(
-    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], specs: Sequence[LayerSpec]
+    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], specs: Sequence[Spec]
 ) -> list[Scales]:
-    layers = len(specs)
     if dtype != FP8:
-        return [(1.0, 1.0)] * layers
+        return [(1.0, 1.0)] * len(specs)
+    layers = sum(isinstance(spec, LayerSpec) for spec in specs)
     if len(kv_amax) != layers or not all(isfinite(a) for pair in kv_amax for a in pair):
         raise CacheError(
             f"An FP8 cache needs kv_amax: the largest |key| and |value| of each of its {layers} "
-            "layers. A bundle's manifest has them."
+            "attention layers. A bundle's manifest has them."
         )
-    # The halves of a latent are one row, so they share a scale.
-    pairs = [(max(p),) * 2 if spec.latent else p for p, spec in zip(kv_amax, specs, strict=True)]
-    return [(fp8_scale(keys), fp8_scale(values)) for keys, values in pairs]
+    scales, pairs = [], iter(kv_amax)
+    for spec in specs:
+        keys, values = next(pairs) if isinstance(spec, LayerSpec) else (0.0, 0.0)
+        if isinstance(spec, LayerSpec) and spec.latent:  # Its halves are one row, with one scale.
+            keys = values = max(keys, values)
+        scales.append((fp8_scale(keys), fp8_scale(values)))
+    return scales
 
 
 def _device(asked: str | torch.device) -> torch.device:

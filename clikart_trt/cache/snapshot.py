@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 from xxhash import xxh128
 
 from clikart_plugins.errors import CacheError
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import LayerSpec, RecurrentSpec, Spec
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
@@ -89,11 +89,18 @@ class LayerSnapshot:
 
 
 @dataclass(frozen=True)
+class StateSnapshot:
+    """A recurrent layer's state after the sequence's last token."""
+
+    stored: torch.Tensor
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A sequence's keys and values, whatever the layout and block size that held them."""
 
     length: int
-    layers: tuple[LayerSnapshot, ...]
+    layers: tuple[LayerSnapshot | StateSnapshot, ...]
     token_ids: np.ndarray
     """Those of the leading tokens, as far as the cache was told them."""
     root: bytes
@@ -101,11 +108,21 @@ class Snapshot:
     cross: tuple[LayerSnapshot, ...] = ()
     """The encoder's keys and values, for each cross-attention layer. `layers` has the others."""
 
+    @property
+    def attention_layers(self) -> dict[int, LayerSnapshot]:
+        return {i: own for i, own in enumerate(self.layers) if isinstance(own, LayerSnapshot)}
+
     def truncated(self, length: int) -> Snapshot:
-        layers = tuple(layer.between(min(layer.start, length), length) for layer in self.layers)
+        """With recurrent state, `length` is all or none."""
+        layers = tuple(
+            layer.between(min(layer.start, length), length)
+            if isinstance(layer, LayerSnapshot)
+            else StateSnapshot(layer.stored if length else torch.zeros_like(layer.stored))
+            for layer in self.layers
+        )
         return replace(self, length=length, layers=layers, token_ids=self.token_ids[:length])
 
-    def require_suits(self, specs: Sequence[LayerSpec], max_seq_len: int) -> None:
+    def require_suits(self, specs: Sequence[Spec], max_seq_len: int) -> None:
         if len(self.layers) != len(specs):
             raise CacheError(
                 f"The sequence has {len(self.layers)} layers, and this model has {len(specs)}."
@@ -115,6 +132,15 @@ class Snapshot:
                 f"The sequence has {self.length} tokens, and the limit is {max_seq_len}."
             )
         for i, (layer, spec) in enumerate(zip(self.layers, specs, strict=True)):
+            if isinstance(layer, StateSnapshot) or isinstance(spec, RecurrentSpec):
+                if not isinstance(layer, StateSnapshot) or spec != RecurrentSpec(
+                    layer.stored.shape
+                ):
+                    raise CacheError(
+                        f"Layer {i} holds a tensor of shape {tuple(layer.stored.shape)}, and this "
+                        f"model's is {spec}."
+                    )
+                continue
             shape = (2, spec.kv_heads, self.length - layer.start, spec.head_dim)
             if layer.stored.shape != shape or not layer.stored.is_floating_point():
                 raise CacheError(
@@ -131,13 +157,14 @@ class Snapshot:
         """Replaces `path` only once the new file is whole."""
         tensors = {f"layers.{i}": layer.stored.contiguous() for i, layer in enumerate(self.layers)}
         tensors["token_ids"] = torch.from_numpy(self.token_ids.astype(np.int32))
+        scales = [getattr(layer, "scales", None) for layer in self.layers]
         metadata = {
             "format": FORMAT,
             "format_version": str(FORMAT_VERSION),
             "fingerprint": fingerprint,
             "length": str(self.length),
             "root": self.root.hex(),
-            "scales": json.dumps([layer.scales for layer in self.layers]),
+            "scales": json.dumps(scales),
             "xxh128": self._checksum(),
         }
         if self.cross:
@@ -159,9 +186,13 @@ class Snapshot:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
                 _require_ours(path, metadata, fingerprint)
-                length, layers = int(metadata["length"]), []
-                for i, (key_scale, value_scale) in enumerate(json.loads(metadata["scales"])):
+                length, layers = int(metadata["length"]), list[LayerSnapshot | StateSnapshot]()
+                for i, pair in enumerate(json.loads(metadata["scales"])):
                     stored = file.get_tensor(f"layers.{i}")
+                    if pair is None:
+                        layers.append(StateSnapshot(stored))
+                        continue
+                    key_scale, value_scale = pair
                     scales = (float(key_scale), float(value_scale))
                     layers.append(LayerSnapshot(length - stored.shape[2], stored, scales))
                 token_ids = file.get_tensor("token_ids").numpy().astype(np.int32)
@@ -188,7 +219,10 @@ class Snapshot:
     def _checksum(self) -> str:
         digest = xxh128(self.root + self.token_ids.astype("<i4").tobytes())
         for layer in (*self.layers, *self.cross):
-            digest.update(struct.pack("<qdd", layer.start, *layer.scales))
+            if isinstance(layer, LayerSnapshot):
+                digest.update(struct.pack("<qdd", layer.start, *layer.scales))
+            else:
+                digest.update(struct.pack("<q", self.length))
             digest.update(layer.stored.contiguous().view(torch.uint8).numpy().ravel().data)
         return digest.hexdigest()
 
@@ -198,7 +232,7 @@ class Snapshot:
         from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
         past = DynamicCache()
-        for layer, spec in zip(self.layers, specs, strict=True):
+        for layer, spec in zip(self.attention_layers.values(), specs, strict=True):
             target = (
                 DynamicLayer() if spec.window is None else DynamicSlidingWindowLayer(spec.window)
             )

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     logits: np.ndarray
     """`[n, vocab]`."""
     keys: list[np.ndarray]
-    """Per layer of the cache, `[kv_heads, n, size]`, at the model's own sizes."""
+    """Per attention layer, `[kv_heads, n, size]`, at the model's own sizes."""
     values: list[np.ndarray]
 
 
@@ -56,7 +56,7 @@ def run_rounds(
                 logits[span.sequence].append(row)
         answers = []
         for handle, rows in zip(handles, logits, strict=True):
-            layers = [layer.read() for layer in cache.snapshot(handle).layers]
+            layers = [layer.read() for layer in cache.snapshot(handle).attention_layers.values()]
             keys, values = ([pair[part].numpy() for pair in layers] for part in (0, 1))
             answers.append(Answer(np.array(rows), keys, values))
         return answers
@@ -113,6 +113,8 @@ def first_divergence(
 ) -> tuple[int, str]:
     """The first faulty layer, and how we know. A layer's keys and values come from its input."""
     layers = len(expected[0].keys)
+    if not layers:
+        return 0, "The model has no attention layer whose keys would show where it diverges."
     for layer in range(layers):
         wrong = []
         for name in ("keys", "values"):

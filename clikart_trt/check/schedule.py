@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import Spec
 from clikart_trt.specs import KVSpecOptions, Layout, Limits
 
 # New tokens per step with which each sequence opens. With 0 it waits, and so joins late.
@@ -28,7 +28,7 @@ class Built(Protocol):
     @property
     def limits(self) -> Limits: ...
     @property
-    def layers(self) -> Sequence[LayerSpec]: ...
+    def layers(self) -> Sequence[Spec]: ...
 
 
 class Span(NamedTuple):

@@ -202,8 +202,7 @@ class Scheduler:
             np.maximum.at(self._arrived, entries, ends)
             self._known[entries] = self._arrived[entries]
             for entry in np.unique(entries[self._fed[entries] >= self._known[entries]]).tolist():
-                self._fed[entry] = self._known[entry] - 1
-                self._cache.truncate(int(self._handle[entry]), int(self._fed[entry]))
+                self._fed[entry] = self._rewind(int(self._handle[entry]), self._known[entry] - 1)
         else:
             self._arrived[entries] = ends
 
@@ -327,8 +326,14 @@ class Scheduler:
         if leader is None or not cache.can_fork or self._fed[leader] != length:
             return cache.add_sequence(sample.tokens, **sample.request.cache_options)
         handle = cache.fork(int(self._handle[leader]))
-        cache.truncate(handle, length - 1)  # the last token is fed again, for its logits
+        self._rewind(handle, length - 1)  # the last token is fed again, for its logits
         return handle
+
+    def _rewind(self, handle: int, length: int) -> int:
+        """Returns the length kept. Recurrent state goes further back, and is fed from there."""
+        length = self._cache.rewind_point(handle, int(length))
+        self._cache.truncate(handle, length)
+        return length
 
     def _draft(
         self, entries: np.ndarray, counts: np.ndarray, written: list[tuple[int, int, np.ndarray]]

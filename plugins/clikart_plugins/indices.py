@@ -54,7 +54,12 @@ class StepIndices:
     """`[B]` keys served after the append. Not cumulative."""
     kvcache_start: torch.Tensor
     """Paged: `[B, blocks_per_seq]` block table, whose column 0 holds served key 0. Columns past a
-    sequence's last block hold stale ids. Continuous: `[B]` lengths before the append."""
+    sequence's last block hold stale ids. Continuous: `[B]` lengths before the append.
+
+    Recurrent: `[B, STATE_COLUMNS]`. First the slot with the state before the step, or -1 for zeros.
+    Then pairs of n and a slot, which gets the state after the sequence's first n new tokens. An n
+    of 0 stands for no pair, the others ascend, and the last is all new tokens. The row of a
+    sequence with no new tokens means nothing."""
     slot_ids: torch.Tensor | None
     """Continuous: `[B]` slots. None on a paged cache."""
     kv_position_offset: torch.Tensor | None

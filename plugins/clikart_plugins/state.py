@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from math import prod
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from clikart_plugins.errors import CacheError, require_whole
 
@@ -14,6 +15,10 @@ if TYPE_CHECKING:
     from clikart_plugins.indices import IndexBuffers
 
 CacheLayout = Literal["paged", "continuous"]
+CHECKPOINTS = 3
+"""The most states that a step stores for one sequence, beside its last."""
+STATE_COLUMNS = 1 + 2 * (CHECKPOINTS + 1)
+"""The width of the recurrent group's `kvcache_start`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +63,46 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class RecurrentSpec:
+    """One layer's float32 state, whose size does not grow with the sequence. It starts as zeros,
+    and cannot go back to a length at which it was not stored."""
+
+    shape: tuple[int, ...]
+
+    layout: ClassVar = "recurrent"
+    window: ClassVar[None] = None
+    encoder_len: ClassVar[None] = None
+    values_per_token: ClassVar = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        for size in self.shape:
+            require_whole("Each size of RecurrentSpec.shape", size, 1)
+
+    @property
+    def slot_bytes(self) -> int:
+        """Whole 16-byte loads."""
+        return -(-prod(self.shape) // 4) * 16
+
+
+Spec = LayerSpec | RecurrentSpec
+
+
+@dataclass(frozen=True)
 class State:
     """One layer of the cache, and the ops that use it, by their index in the model."""
 
-    spec: LayerSpec
+    spec: Spec
     writer: int
     readers: tuple[int, ...]
     """The writer, and each later op that reads what it wrote."""
 
 
-def group_layers(layers: Sequence[LayerSpec]) -> tuple[int, ...]:
-    """Each layer's row group. Equal specs share one, numbered in the order of first use."""
-    groups: dict[LayerSpec, int] = {}
-    return tuple(groups.setdefault(spec, len(groups)) for spec in layers)
+def group_layers(layers: Sequence[Spec]) -> tuple[int, ...]:
+    """Each layer's row group. Equal specs share one, numbered in the order of first use. All
+    recurrent layers share the last."""
+    groups = list(dict.fromkeys(spec for spec in layers if isinstance(spec, LayerSpec)))
+    return tuple(groups.index(s) if isinstance(s, LayerSpec) else len(groups) for s in layers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,3 +121,15 @@ class LayerPool:
     indices: IndexBuffers
     key_scale: float = 1.0
     value_scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class StatePool:
+    """Where one recurrent layer's states live: float32 `[slots, *shape]`, each contiguous."""
+
+    states: torch.Tensor
+    group: int
+    indices: IndexBuffers
+
+
+Pool = LayerPool | StatePool

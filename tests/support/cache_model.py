@@ -11,10 +11,12 @@ import numpy as np
 import torch
 
 from clikart_trt import KVCache, LayerSpec
+from clikart_trt.cache import RecurrentSpec
 
 FULL = LayerSpec(kv_heads=2, head_dim=8)
 WINDOW = LayerSpec(kv_heads=2, head_dim=8, window=6)
 SLOTS = LayerSpec(kv_heads=2, head_dim=8, layout="continuous")
+RECURRENT = RecurrentSpec((3, 5))
 FEATURES = np.random.default_rng(0).integers(-8, 9, (4099, 3, 8, 16)).astype(np.float32) / 4
 
 
@@ -37,9 +39,14 @@ def plain_attention(q, k, v, window):
 class ToyModel:
     def __init__(self, cache):
         self.cache = cache
-        self.pools = [(as_numpy(pool.keys), as_numpy(pool.values)) for pool in cache.pools]
-        for keys, values in self.pools:
-            keys[...] = values[...] = np.nan
+        self.pools = [
+            (pool.states.numpy(),)
+            if isinstance(spec, RecurrentSpec)
+            else (as_numpy(pool.keys), as_numpy(pool.values))
+            for spec, pool in zip(cache.layers, cache.pools, strict=True)
+        ]
+        for part in (part for pool in self.pools for part in pool):
+            part[...] = np.nan
         self.tokens = {}
         self.salts = {}
 
@@ -77,8 +84,11 @@ class ToyModel:
             self._states(self.tokens[handle] + chunk, self.salts[handle])
             for handle, chunk in zip(handles, chunks, strict=True)
         ]
-        work = []
+        work, sources = [], []
         for layer, spec in enumerate(self.cache.layers):
+            if isinstance(spec, RecurrentSpec):
+                sources += self._store(step.for_layer(layer), layer, states, chunks, fail)
+                continue
             for b, place in enumerate(self._places(step.for_layer(layer), layer, states)):
                 if new := len(chunks[b]):
                     qkv = FEATURES[(states[b] + layer) % len(FEATURES)]
@@ -90,6 +100,8 @@ class ToyModel:
             place = pages[-new:], slice(None), offsets[-new:]
             keys[place] = np.nan if fail else k[-new:] / pool.key_scale
             values[place] = np.nan if fail else v[-new:] / pool.value_scale
+        for source, wanted in sources:
+            assert (source == wanted).all()
         if fail:
             return step
         for layer, new, pages, offsets, q, k, v in work:
@@ -102,6 +114,24 @@ class ToyModel:
         for handle, chunk in zip(handles, chunks, strict=True):
             self.tokens[handle] += chunk
         return step
+
+    def _store(self, view, layer, states, chunks, fail):
+        """Writes a recurrent layer. Returns each slot to read from, with what it must hold."""
+        (slots,), sources = self.pools[layer], []
+        for (source, *pairs), own, chunk in zip(
+            view.kvcache_start.tolist(), states, chunks, strict=True
+        ):
+            if not chunk:
+                continue
+            after = [0, *((own + layer) % 2**23)][-len(chunk) - 1 :]
+            assert (source < 0) == (len(own) == len(chunk))
+            sources += [(slots[source], after[0])] if source >= 0 else []
+            ends = [end for end in pairs[::2] if end]
+            assert ends == sorted(set(ends)) and ends[-1] == len(chunk)
+            for end, slot in zip(pairs[::2], pairs[1::2], strict=True):
+                if end:
+                    slots[slot] = np.nan if fail else after[end]
+        return sources
 
     def _states(self, tokens, salt):
         states = [crc32(repr(salt).encode())]

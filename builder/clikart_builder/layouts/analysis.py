@@ -17,7 +17,7 @@ from clikart_builder.sources.find import Source
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp
 from clikart_plugins.ops.base import Op
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import Spec
 from clikart_trt.bundle.manifest import cache_layers
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
@@ -42,7 +42,7 @@ class Analysis:
         return self.decoder.signature
 
     @property
-    def layers(self) -> list[LayerSpec]:
+    def layers(self) -> Sequence[Spec]:
         return cache_layers(self.layout, self.signature, self.ops)
 
     @property

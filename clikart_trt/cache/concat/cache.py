@@ -208,7 +208,7 @@ class ConcatCache(Cache):
     def snapshot(self, handle: int) -> Snapshot:
         """Of the self-attention keys and values."""
         length, layers = self.length(handle), []
-        for pair, spec in zip(self._held(handle), self.layers, strict=True):
+        for pair, spec in zip(self._held(handle), self._attention_only(), strict=True):
             keys, values = (t.reshape(spec.kv_heads, length, t.shape[-1]).cpu() for t in pair)
             layers.append(LayerSnapshot.of(0, keys, values, spec))
         return Snapshot(length, tuple(layers), NOTHING, root_digest(None))
@@ -217,7 +217,7 @@ class ConcatCache(Cache):
         snapshot.require_suits(self.layers, self.max_seq_len)
         handle = self.add_sequence(encoder=encoder)
         self._sequences.lengths[self._sequences.row(handle)] = snapshot.length
-        for pair, layer in zip(self._held(handle), snapshot.layers, strict=True):
+        for pair, layer in zip(self._held(handle), snapshot.attention_layers.values(), strict=True):
             for target, source in zip(pair, layer.read(self.dtype), strict=True):
                 target.copy_(source.reshape(target.shape))
         return handle

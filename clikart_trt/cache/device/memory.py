@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from math import prod
 
 import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError, CacheFullError, require_whole
+from clikart_plugins.state import RecurrentSpec, Spec
 from clikart_trt.cache.host.arena import slack
 from clikart_trt.cache.host.groups import RowGroup
 
 DEFAULT_SHARE = {"cuda": 0.8, "cpu": 0.5}
+STATE_SLOTS = 5
+"""By default, for each sequence: the two that it steps between, and a few checkpoints."""
 COPY_BYTES = 32 << 20
 """A copy between pages goes through a temporary, which this bounds."""
 
@@ -31,7 +35,9 @@ def budget(
         raise CacheError("Give only one of num_blocks, memory_bytes and memory_fraction.")
     if num_blocks is not None:
         require_whole("num_blocks", num_blocks, 1)
-        return int(sum(g.page_bytes * (num_blocks if g.paged else max_sequences) for g in groups))
+        states = STATE_SLOTS * min(max_sequences, num_blocks)
+        pages = {"paged": num_blocks, "continuous": max_sequences, "recurrent": states}
+        return int(sum(g.page_bytes * pages[g.spec.layout] for g in groups))
     if memory_bytes is not None:
         require_whole("memory_bytes", memory_bytes, 1)
         return int(memory_bytes) - slack(groups)
@@ -41,9 +47,10 @@ def budget(
     allowed = int(share * max(0, _free_memory(device) - reserve_bytes)) - slack(groups)
     if memory_fraction is not None:
         return allowed
-    return min(
-        allowed, sum(max_sequences * g.pages_for(max_seq_len) * g.page_bytes for g in groups)
+    each = (
+        g.page_bytes * (STATE_SLOTS if g.recurrent else g.pages_for(max_seq_len)) for g in groups
     )
+    return min(allowed, max_sequences * sum(each))
 
 
 def _free_memory(device: torch.device) -> int:
@@ -54,7 +61,8 @@ def _free_memory(device: torch.device) -> int:
 
 def allocate(groups: Sequence[RowGroup], capacity: int, device: torch.device) -> list[torch.Tensor]:
     """Each group's view of the whole arena, as uint8:
-    `[pages, layers, 2, kv_heads, page_tokens, head_dim * itemsize]`."""
+    `[pages, layers, 2, kv_heads, page_tokens, head_dim * itemsize]`, or for recurrent state
+    `[pages, 1, page_bytes]`."""
     least = sum(group.page_bytes for group in groups)
     if capacity < least:
         raise CacheFullError(
@@ -71,11 +79,25 @@ def allocate(groups: Sequence[RowGroup], capacity: int, device: torch.device) ->
             f"Cannot allocate a cache of {size:,} bytes on {device}. Give it less memory.", size
         ) from error
     return [
-        memory[: size - size % g.page_bytes].view(
-            size // g.page_bytes, len(g.layers), 2, g.spec.kv_heads, g.page_tokens, -1
-        )
+        memory[: size - size % g.page_bytes].view(size // g.page_bytes, *_page_shape(g), -1)
         for g in groups
     ]
+
+
+def _page_shape(group: RowGroup) -> tuple[int, ...]:
+    if isinstance(group.spec, RecurrentSpec):
+        return (1,)
+    return len(group.layers), 2, group.spec.kv_heads, group.page_tokens
+
+
+def state_views(raw: torch.Tensor, layers: Sequence[Spec]) -> dict[int, torch.Tensor]:
+    """Each recurrent layer's `[slots, *shape]`, in the recurrent group's view of the arena."""
+    specs = {i: spec for i, spec in enumerate(layers) if isinstance(spec, RecurrentSpec)}
+    parts = raw[:, 0].split([spec.slot_bytes for spec in specs.values()], dim=1)
+    return {
+        layer: part.view(torch.float32)[:, : prod(spec.shape)].view(-1, *spec.shape)
+        for (layer, spec), part in zip(specs.items(), parts, strict=True)
+    }
 
 
 def copy_pages(raw: torch.Tensor, sources: np.ndarray, targets: np.ndarray, tokens: int) -> None:

@@ -13,8 +13,10 @@ import torch
 
 from clikart_plugins.cuda.uploads import UploadRing
 from clikart_plugins.indices import HostIndices, IndexBuffers, StepIndices
+from clikart_plugins.state import STATE_COLUMNS
 from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.sequences import Growth
+from clikart_trt.cache.host.states import StateTable
 from clikart_trt.cache.host.tables import PageTable, TableChange
 
 ALIGNMENT = 64
@@ -49,7 +51,12 @@ class StepBuffer:
             return slice(start, start + words)
 
         queries = field(max_sequences + 1)
-        vectors = [[field(max_sequences) for _ in range(3 if t.group.paged else 4)] for t in tables]
+        vectors = [[field(max_sequences) for _ in range(3)] for _ in tables]
+        for table, fields in zip(tables, vectors, strict=True):
+            if not table.group.paged:
+                fields.append(
+                    field(max_sequences * (STATE_COLUMNS if table.group.recurrent else 1))
+                )
         cells = sum(max_sequences * t.width for t in tables if t.group.paged)
         self._patch_start = field(2 * (cells // PATCH_SHARE)).start
         self._tables_start = end
@@ -72,7 +79,11 @@ class StepBuffer:
         self.buffers: list[IndexBuffers] = []
         self._host_buffers: list[tuple[np.ndarray, ...]] = []
         for table, (keys, slots, offsets, *_), start in zip(tables, vectors, starts, strict=True):
-            shape = (max_sequences, table.width) if table.group.paged else (max_sequences,)
+            shape = (
+                (max_sequences, -1)
+                if table.group.paged or table.group.recurrent
+                else (max_sequences,)
+            )
             parts = (keys, start, slots, offsets)
             on_device, on_host = [self._device[p] for p in parts], [self._host[p] for p in parts]
             on_device[1], on_host[1] = on_device[1].view(shape), on_host[1].reshape(shape)
@@ -117,8 +128,12 @@ class StepBuffer:
                 released = bool(np.count_nonzero(offsets))
             keys[:] = step.new - offsets if released else table.served(rows, step.new)
             longest = int(keys[keys.argmax()])
+            slotted = False
             if not paged:
-                start[:], slots[:] = step.old, table.pages[rows, 0]
+                if isinstance(table, StateTable):
+                    table.describe(rows, start)
+                else:
+                    start[:], slots[:], slotted = step.old, table.pages[rows, 0], True
             elif changes or len(outdated):
                 cells = self._fill_table(g, rows, outdated, busy, changes, longest)
                 changed += [(g, lines, columns) for lines, columns in cells]
@@ -127,14 +142,14 @@ class StepBuffer:
                     device.cu_seqlens_q,
                     device.cu_seqlens_k,
                     device.kvcache_start,
-                    None if paged else device.slot_ids,
+                    device.slot_ids if slotted else None,
                     device.kv_position_offset if released else None,
                     longest,
                     HostIndices(
                         queries,
                         keys,
                         start,
-                        None if paged else slots,
+                        slots if slotted else None,
                         offsets if released else None,
                     ),
                 )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from clikart_trt.cache.host.tables import PageTable
-from clikart_trt.cache.snapshot import LayerSnapshot, Scales
+from clikart_trt.cache.snapshot import LayerSnapshot, Scales, StateSnapshot
 
 
 def read_row(
@@ -31,12 +31,18 @@ def read_row(
     return layers
 
 
+def read_state(states: torch.Tensor, slot: int, length: int) -> StateSnapshot:
+    """One layer's state, in host memory that is pinned if the pool is on a GPU."""
+    host = torch.zeros(states.shape[1:], dtype=states.dtype, pin_memory=states.is_cuda)
+    return StateSnapshot(host.copy_(states[slot]) if length else host)
+
+
 def write_row(
     raw: torch.Tensor,
     table: PageTable,
     row: int,
     length: int,
-    layers: Sequence[LayerSnapshot] | Mapping[int, LayerSnapshot],
+    layers: Mapping[int, LayerSnapshot],
     wanted: np.ndarray,
     dtype: torch.dtype,
     scales: Sequence[Scales],

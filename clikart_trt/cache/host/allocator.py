@@ -9,6 +9,7 @@ from clikart_trt.cache.host.arena import Arena
 from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.cross import CrossTable
 from clikart_trt.cache.host.sequences import Growth
+from clikart_trt.cache.host.states import StateTable
 from clikart_trt.cache.host.tables import NO_CELLS, Cells, PageTable, TableChange
 
 
@@ -36,11 +37,14 @@ class Allocator:
     def __init__(self, arena: Arena, lengths: np.ndarray, max_seq_len: int, block_size: int):
         self.arena = arena
         self.tables = [
-            (CrossTable if pool.group.spec.encoder_len else PageTable)(
+            StateTable(pool, lengths, max_seq_len, block_size)
+            if pool.group.recurrent
+            else (CrossTable if pool.group.spec.encoder_len else PageTable)(
                 pool, len(lengths), max_seq_len, block_size
             )
             for pool in arena.pools
         ]
+        self.states = next((t for t in self.tables if isinstance(t, StateTable)), None)
         self.peak_bytes = 0
         self._lengths = lengths
         self._writable_until = np.zeros_like(lengths)
@@ -64,6 +68,8 @@ class Allocator:
         if not len(maybe_shared) and self.arena.has_free([change.new_pages for change in changes]):
             return Allocation(busy, changes)
         needed = self.arena.bytes_of([change.new_pages for change in changes])
+        if needed > self.arena.free_bytes and changes[-1].drop_optional():
+            needed = self.arena.bytes_of([change.new_pages for change in changes])
         room = self.arena.free_bytes - needed
         if room < 0:
             released = self.arena.bytes_of(
@@ -153,6 +159,19 @@ class Allocator:
             for table in self.tables:
                 table.publish(rows, blocks, digests)
 
+    def settle(self) -> None:
+        """Ends a committed step, once its blocks are published."""
+        if self.states:
+            self.states.settle(self._clock)
+
+    def cached_keys(self, digests: list[bytes]) -> int:
+        """The blocks of the longest prefix whose keys are cached, with or without its state."""
+        tables = [table for table in self.tables if table is not self.states]
+        servable = [table.servable(table.find(digests)) for table in tables]
+        return (
+            int(np.logical_and.reduce(servable).nonzero()[0].max(initial=-1)) + 1 if tables else 0
+        )
+
     def reuse(self, row: int, digests: list[bytes]) -> int:
         """Starts an empty row with the longest prefix that every group has. Returns its blocks."""
         found = [table.find(digests) for table in self.tables]
@@ -163,7 +182,7 @@ class Allocator:
         blocks = int(ends[-1]) + 1
         for table, pages in zip(self.tables, found, strict=True):
             table.reuse(row, pages[:blocks])
-            if not table.group.paged:
+            if table.group.spec.layout == "continuous":
                 self.recheck()  # The slot may be one that a live sequence is appending to.
         self.note_peak()
         return blocks

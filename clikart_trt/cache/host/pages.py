@@ -20,7 +20,7 @@ class PagePool:
     def __init__(self, group: RowGroup, count: int, block_size: int, copy: CopyPages) -> None:
         self.group = group
         self.page_bytes = group.page_bytes
-        self.blocks_per_page = -(-group.page_tokens // block_size)
+        self.blocks_per_page = 1 if group.recurrent else -(-group.page_tokens // block_size)
         self.copy = copy
         self.extent = range(0)
         self.refs = np.zeros(count, np.int64)

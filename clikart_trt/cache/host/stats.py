@@ -7,16 +7,16 @@ from itertools import combinations
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.state import LayerSpec
+from clikart_plugins.state import Spec
 from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.tables import PageTable
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupStats:
-    """One row group. A continuous group's blocks are its slots."""
+    """One row group. A continuous or recurrent group's blocks are its slots."""
 
-    spec: LayerSpec
+    spec: Spec
     layers: tuple[int, ...]
     block_bytes: int
     used_blocks: int

@@ -50,6 +50,10 @@ class TableChange:
     def new_pages(self) -> int:
         return len(self.added.at) + len(self.copied.at)
 
+    def drop_optional(self) -> bool:
+        """Does without the pages that the step does not need, and says whether there were any."""
+        return False
+
 
 class PageTable:
     """Column c of a row is the page with positions from `c * page_tokens` on.
@@ -234,7 +238,7 @@ class PageTable:
 
     def reuse(self, row: int, found: np.ndarray) -> None:
         """Starts an empty row with the servable prefix whose pages are `found`."""
-        start = self.group.spec.first_needed(len(found) * self.block_size)
+        start = max(0, len(found) * self.block_size - self._window + 1)
         if self.group.paged:
             start -= start % self.size
             pages = found[start // self.size :]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
-from clikart_plugins.state import CacheLayout, LayerSpec, State
+from clikart_plugins.state import CacheLayout, Spec, State
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
@@ -61,7 +61,7 @@ class Op:
         """The GPU memory of the weights that it owns, which are in no plan."""
         return 0
 
-    def state(self, layout: CacheLayout) -> LayerSpec | int | None:
+    def state(self, layout: CacheLayout) -> Spec | int | None:
         """What it keeps for a sequence, or the index of the earlier op whose state it reads."""
         return None
 
@@ -78,7 +78,7 @@ def states_of(ops: Sequence[Op], layout: CacheLayout) -> list[State]:
     states: dict[int, State] = {}
     for index, op in enumerate(ops):
         kept = op.state(layout)
-        if isinstance(kept, LayerSpec):
+        if isinstance(kept, Spec):
             states[index] = State(kept, index, (index,))
         elif kept is not None:
             states[kept] = replace(states[kept], readers=(*states[kept].readers, index))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from clikart_plugins.indices import IndexAddresses, StepIndices
-    from clikart_plugins.state import LayerPool
+    from clikart_plugins.state import Pool
 
 MakeExecutor = Callable[..., Executor]
 
@@ -48,7 +48,7 @@ class Executors:
     def __init__(
         self,
         ops: Sequence[Op],
-        pools: Sequence[LayerPool],
+        pools: Sequence[Pool],
         *,
         kernels: bool,
         dtype: torch.dtype,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from clikart_plugins.ops.base import Op, states_of
-from clikart_plugins.state import CacheLayout, group_layers
+from clikart_plugins.state import STATE_COLUMNS, CacheLayout, group_layers
 
 SEQUENCES = "sequences"
 SEQUENCES_AND_ONE = "sequences+1"
@@ -12,9 +12,10 @@ BLOCKS = "blocks"
 
 # By layout, the `IndexBuffers` fields in the plugin's input order, with their dimensions.
 _LENGTHS = {"cu_seqlens_q": (SEQUENCES_AND_ONE,), "cu_seqlens_k": (SEQUENCES,)}
-INDEX_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
+INDEX_FIELDS: dict[str, dict[str, tuple[str | int, ...]]] = {
     "paged": {**_LENGTHS, "kvcache_start": (SEQUENCES, BLOCKS)},
     "continuous": {**_LENGTHS, "kvcache_start": (SEQUENCES,), "slot_ids": (SEQUENCES,)},
+    "recurrent": {**_LENGTHS, "kvcache_start": (SEQUENCES, STATE_COLUMNS)},
 }
 
 
@@ -22,7 +23,7 @@ class IndexInput(NamedTuple):
     """An int32 input of an engine, which binds `field` of the cache's layer `layer`."""
 
     name: str
-    dims: tuple[str, ...]
+    dims: tuple[str | int, ...]
     layer: int
     field: str
 
@@ -38,7 +39,7 @@ def index_inputs(ops: Sequence[Op], layout: CacheLayout) -> dict[int, list[Index
     for layer, group in enumerate(group_layers([state.spec for state in states])):
         own = [
             IndexInput(f"{f}.{group}" if group and f != "cu_seqlens_q" else f, dims, layer, f)
-            for f, dims in INDEX_FIELDS[layout].items()
+            for f, dims in INDEX_FIELDS[states[layer].spec.layout].items()
         ]
         inputs |= dict.fromkeys(states[layer].readers, own)
     return inputs

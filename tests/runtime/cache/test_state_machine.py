@@ -22,7 +22,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from clikart_trt.cache import CacheError, CacheFullError, KVCache, LayerSpec
+from clikart_trt.cache import CacheError, CacheFullError, KVCache, LayerSpec, RecurrentSpec
 from clikart_trt.cache.device import step_buffer
 from clikart_trt.cache.host import arena
 from tests.support.cache_model import ToyModel
@@ -35,7 +35,8 @@ LAYERS = st.lists(
         head_dim=st.sampled_from([4, 6]),
         layout=st.sampled_from(["paged", "paged", "paged", "continuous"]),
         window=st.sampled_from([None, 5, None, 8, 2, 1]),
-    ),
+    )
+    | st.builds(RecurrentSpec, st.sampled_from([(3,), (2, 9), (4, 5, 3)])),
     min_size=1,
     max_size=4,
 )
@@ -46,6 +47,7 @@ TEXT = st.sampled_from(TEXTS)
 PICK = st.integers(0, 59)
 SALT = st.sampled_from([None, None, None, "tenant"])
 
+EFFECTS = ("prefix hits", "state hits", "state rewound", "evictions")
 seen = Counter()
 
 
@@ -65,7 +67,9 @@ class CacheMachine(RuleBasedStateMachine):
         uploads=st.booleans(),
     )
     def make(self, layers, dtype, block_size, room, uploads):
-        token_bytes = sum(2 * spec.kv_heads * spec.head_dim * dtype.itemsize for spec in layers)
+        token_bytes = sum(spec.values_per_token * dtype.itemsize for spec in layers)
+        states = [spec.slot_bytes for spec in layers if isinstance(spec, RecurrentSpec)]
+        self.recurrent = bool(states)
         slots = any(spec.layout == "continuous" for spec in layers)
         # With `uploads` the indices reach their tensors as they would reach a GPU.
         with mock.patch.object(step_buffer, "shares_host_memory", lambda _: not uploads):
@@ -74,9 +78,10 @@ class CacheMachine(RuleBasedStateMachine):
                 max_sequences=MAX_SEQUENCES,
                 max_seq_len=MAX_LENGTH,
                 block_size=block_size,
-                memory_bytes=token_bytes * (room + (MAX_LENGTH if slots else block_size)),
+                memory_bytes=token_bytes * (room + (MAX_LENGTH if slots else block_size))
+                + sum(states) * (room // 8),
                 dtype=dtype,
-                kv_amax=[(2.0 + i, 9.0) for i in range(len(layers))],
+                kv_amax=[(2.0 + i, 9.0) for i in range(len(layers) - len(states))],
             )
         self.model = ToyModel(self.cache)
         self.unfinished = None
@@ -110,6 +115,7 @@ class CacheMachine(RuleBasedStateMachine):
             handle = self.model.add(text[:length], salt)
             assert self.cache.length(handle) < max(length, 1)
             seen["prefix hits"] += self.cache.length(handle) > 0
+            seen["state hits"] += self.recurrent and self.cache.length(handle) > 0
         if prefill and handle is not None:
             self.run([handle], [text[self.cache.length(handle) : length]], "early")
 
@@ -185,15 +191,18 @@ class CacheMachine(RuleBasedStateMachine):
             self.touch(handle)
 
     @precondition(any_sequence)
-    @rule(number=PICK, drop=st.sampled_from([1, 2, 3, 7, 0, MAX_LENGTH]))
-    def truncate(self, number, drop):
+    @rule(number=PICK, drop=st.sampled_from([1, 2, 3, 7, 0, MAX_LENGTH]), ask=st.booleans())
+    def truncate(self, number, drop, ask):
         handle = self.pick(number)
         length = max(0, self.cache.length(handle) - drop)
         step_start = self.unfinished[0].get(handle, MAX_LENGTH) if self.unfinished else MAX_LENGTH
         windowed = any(spec.window for spec in self.cache.layers)
-        with self.may_refuse(
-            "truncate", CacheError if windowed and 0 < length < step_start else ()
-        ):
+        point = self.cache.rewind_point(handle, length)
+        assert (step_start if step_start <= length < MAX_LENGTH else 0) <= point <= length
+        length = point if ask else length
+        seen["state rewound"] += self.recurrent and 0 < point == length < self.cache.length(handle)
+        refusable = point < length or (windowed and 0 < length < step_start)
+        with self.may_refuse("truncate", CacheError if refusable else ()):
             self.model.truncate(handle, length)
             self.touch(handle)
 
@@ -228,7 +237,7 @@ class CacheMachine(RuleBasedStateMachine):
         with self.may_refuse("load"):
             self.model.adopt(self.cache.load(self.folder / "saved"), *self.saved)
 
-    @precondition(any_sequence)
+    @precondition(lambda machine: any_sequence(machine) and not machine.recurrent)
     @rule(number=PICK, with_ids=st.booleans())
     def through_transformers(self, number, with_ids):
         handle = self.pick(number)
@@ -277,12 +286,12 @@ def run_machine(folder, number, examples):
 
 
 def operations():
-    return seen.total() - seen["prefix hits"] - seen["evictions"]
+    return seen.total() - sum(seen[name] for name in EFFECTS)
 
 
 def test_any_order_of_operations_serves_the_right_keys_and_leaks_nothing(tmp_path):
     run_machine(tmp_path, 0, examples=60)
-    for event in ("prefix hits", "evictions", "step refused", "restore", "load", "import", "fork"):
+    for event in (*EFFECTS, "step refused", "restore", "load", "import", "fork"):
         assert seen[event], f"the run never reached: {event}"
 
 

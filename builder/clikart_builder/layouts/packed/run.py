@@ -13,6 +13,7 @@ from clikart_builder.layouts.packed.pieces import Piece, cut
 from clikart_plugins.ops.attention.planning.balance import ragged
 from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.ops.executors import run_uncached
+from clikart_plugins.state import LayerSpec
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
 from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, OpCall
 from clikart_trt.cache.snapshot import LayerSnapshot
@@ -33,15 +34,15 @@ class PackedRun:
             stages += [_Op(self, index, lengths)] if index < len(self.ops) else []
         feeds = (np.concatenate(sequences), ragged(np.array(lengths))[1], np.arange(sum(lengths)))
         tensors = {n: torch.from_numpy(a).int() for n, a in zip(PACKED_INPUTS, feeds, strict=True)}
-        states = states_of(self.ops, "paged")
-        stored = [
-            self.ops[s.writer].tensor_names(s.writer, self.ops[s.writer].stored) for s in states
-        ]
+        specs = {
+            s.writer: s.spec for s in states_of(self.ops, "paged") if isinstance(s.spec, LayerSpec)
+        }
+        stored = [self.ops[i].tensor_names(i, self.ops[i].stored) for i in specs]
         ProgramLoop(stages, [LOGITS, *(name for pair in stored for name in pair)]).run(tensors)
         answers = [Answer(logits.numpy(), [], []) for logits in tensors[LOGITS].split(lengths)]
-        for state, pair in zip(states, stored, strict=True):
+        for spec, pair in zip(specs.values(), stored, strict=True):
             rows = torch.stack([tensors[name] for name in pair]).swapaxes(1, 2)
-            layer = LayerSnapshot(0, rows, unpadded=state.spec.unpadded, latent=state.spec.latent)
+            layer = LayerSnapshot(0, rows, unpadded=spec.unpadded, latent=spec.latent)
             apart = (part.split(lengths, 1) for part in layer.read())
             for answer, keys, values in zip(answers, *apart, strict=True):
                 answer.keys.append(keys.numpy())
