@@ -45,12 +45,14 @@ class Runtime(LanguageModel):
         vocab: int,
         backend_name: str,
         eos_token_ids: Sequence[int] = (),
+        sampling_defaults: Mapping[str, Any] | None = None,
         bundle: Bundle | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
         super().__init__(cache, backend, limits=limits, vocab=vocab)
         self.backend_name = backend_name
         self.eos_token_ids = tuple(eos_token_ids)
+        self.sampling_defaults = dict(sampling_defaults or {})
         self.bundle = bundle
         self.loop = SharedLoop(self)
         if tokenizer is not None:
@@ -88,6 +90,7 @@ class Runtime(LanguageModel):
             vocab=manifest.signature.vocab,
             backend_name=name,
             eos_token_ids=manifest.eos_token_ids,
+            sampling_defaults=manifest.sampling_defaults,
             bundle=bundle,
         )
         if check:

@@ -82,7 +82,8 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             probe=probe.FILE,
             artifacts={name: maker.make(name) for name in backends},
             tokenizer=_TOKENIZER if tokenizer is not None else None,
-            eos_token_ids=source.eos_token_ids,
+            eos_token_ids=source.end_tokens(tokenizer),
+            sampling_defaults=source.sampling_defaults,
         )
         bundle = writer.seal(manifest)
         for name in backends if options.verify else ():

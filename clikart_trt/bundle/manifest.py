@@ -103,6 +103,8 @@ class Manifest:
     tokenizer: str | None = None
     """The folder inside the bundle that `AutoTokenizer` reads."""
     eos_token_ids: tuple[int, ...] = ()
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)
+    """What `generation_config.json` sets, by the names of `SamplingParams`."""
     files: dict[str, FileRecord] = field(default_factory=dict)
 
     @property

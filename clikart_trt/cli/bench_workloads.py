@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
     @property
     def params(self) -> SamplingParams:
-        return SamplingParams(max_tokens=self.output, temperature=0, ignore_eos=True)
+        return SamplingParams(max_tokens=self.output, temperature=0, ignore_eos=True, stop=())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,10 +37,10 @@ def generate(
     ] = False,
     max_tokens: int = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-    min_p: float = 0.0,
-    repetition_penalty: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the text before this.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print text and ids as JSON.")] = False,
@@ -70,7 +70,7 @@ def generate(
         min_p=min_p,
         repetition_penalty=repetition_penalty,
         seed=seed,
-        stop=stop or (),
+        stop=stop or None,
     )
     runtime = load(bundle, backend, kv_dtype, cache_gib, check)
     print(f"Running on the {runtime.backend_name} backend.", file=sys.stderr)

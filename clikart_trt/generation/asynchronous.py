@@ -35,7 +35,8 @@ class AsyncEngine:
     ) -> None:
         self._engine = engine = Engine(runtime, **options)
         self.request, self.max_length = engine.request, engine.max_length
-        self.decoder, self.counters, self.status = engine.decoder, engine.counters, engine.status
+        self.counters, self.status = engine.counters, engine.status
+        self.vocabulary = engine.vocabulary
         self.pending = 0
         """Sequences accepted and not yet ended."""
         self.max_pending = None if max_queue is None else engine.max_batch + max_queue

@@ -13,7 +13,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.caller import Caller
 from clikart_trt.generation.loop import longest_sequence
 from clikart_trt.generation.params import RequestError, SamplingParams
-from clikart_trt.generation.prompts import Prompt, encode
+from clikart_trt.generation.prompts import Prompt, PromptEncoder, is_chat
 from clikart_trt.generation.request import Completion, Delta, Request, Sample
 from clikart_trt.runner import Runner
 
@@ -31,13 +31,24 @@ class LanguageModel(Runner):
 
     loop: SharedLoop
     eos_token_ids: tuple[int, ...]
+    sampling_defaults: Mapping[str, Any]
+    """What the model's generation config sets, by the names of `SamplingParams`."""
     bundle: Bundle | None
+    _prompt_encoder: tuple[object, PromptEncoder | None] = (None, None)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         """Loaded on first use, since importing transformers takes seconds."""
         with _IMPORTING:
             return self.bundle.tokenizer() if self.bundle else None
+
+    def prompt_encoder(self) -> PromptEncoder:
+        """Made once for each tokenizer, and shared by the engines."""
+        made_for, encoder = self._prompt_encoder
+        if encoder is None or made_for is not self.tokenizer:
+            encoder = PromptEncoder(self.tokenizer, self.vocab)
+            self._prompt_encoder = self.tokenizer, encoder
+        return encoder
 
 
 class Engine:
@@ -65,9 +76,10 @@ class Engine:
         budget = min(max_step_tokens or most, most)
         self.max_length = longest_sequence(runtime.cache, budget)
         self.max_batch = min(runtime.cache.max_sequences, budget)
-        self._tokenizer = runtime.tokenizer
-        self.decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
-        """What turns ids into text: the `tokenizers` object, where the tokenizer has one."""
+        self._prompts = runtime.prompt_encoder()
+        self.vocabulary = self._prompts.vocabulary
+        ends = (*runtime.eos_token_ids, getattr(runtime.tokenizer, "eos_token_id", None))
+        self._end_tokens = [t for t in ends if t is not None and 0 <= t < runtime.vocab]
         overlap = runtime.device.type == "cuda" if overlap is None else overlap
         self._caller = caller = Caller(weakref.ref(self), overlap and not speculate, budget)
         self.counters, self.status = caller.counters, runtime.loop.status
@@ -105,7 +117,11 @@ class Engine:
         params, runtime = params or SamplingParams(), self.runtime
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Settings must be a SamplingParams, not a {type(params).__name__}.")
-        ids = encode(prompt, self._tokenizer, runtime.vocab)
+        defaults = dict(runtime.sampling_defaults)
+        if self.vocabulary is None:
+            defaults.pop("stop", None)
+        params = params.with_defaults(defaults)
+        ids = self._prompts.encode(prompt)
         if len(ids) > self.max_length:
             by_profile = self.max_length == runtime.cache.max_seq_len
             fix = "build with a larger --past-len" if by_profile else "give the cache more memory"
@@ -114,20 +130,21 @@ class Engine:
                 f"Shorten it, or {fix}.",
                 "prompt",
             )
-        if params.stop and self._tokenizer is None:
+        if params.stop and self.vocabulary is None:
             raise RequestError("Stop strings need a tokenizer. Use stop_token_ids.", "stop")
         if not all(0 <= token < runtime.vocab for token in params.stop_token_ids):
             raise RequestError(f"Stop token ids end at {runtime.vocab - 1}.", "stop_token_ids")
         if bool(encoder) != bool(runtime.bundle and runtime.bundle.manifest.signature.has_encoder):
             raise RequestError("Encoder-decoders, and only they, need `encoder` inputs.", "prompt")
-        eos = () if params.ignore_eos else runtime.eos_token_ids
+        eos = () if params.ignore_eos else self._end_tokens
         listed = ids.tolist()
         return Request(
             prompt=ids,
             params=params,
             seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
             limit=min(len(ids) + (params.max_tokens or self.max_length), self.max_length + 1),
-            stop_tokens=frozenset(t for t in (*params.stop_token_ids, *eos) if t < runtime.vocab),
+            stop_tokens=frozenset((*params.stop_token_ids, *eos)),
+            context=[] if is_chat(prompt) else listed,
             stream=stream,
             speculate=self._speculate,
             cache_options={"salt": salt} | ({"encoder": encoder} if encoder else {}),
@@ -135,7 +152,7 @@ class Engine:
         )
 
     def add(self, request: Request) -> None:
-        samples = [Sample(request, i, self.decoder) for i in range(request.params.n)]
+        samples = [Sample(request, i, self.vocabulary) for i in range(request.params.n)]
         self.runtime.loop.add(self._caller, request, samples)
 
     def submit(

@@ -1,8 +1,8 @@
 """One request's settings."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,7 +23,7 @@ class RequestError(ClikartError, ValueError):
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
     "temperature": (Real, 0, 100),
-    "top_k": (Integral, 0, 2**31),
+    "top_k": (Integral, -1, 2**31),
     "top_p": (Real, 0, 1),
     "min_p": (Real, 0, 1),
     "presence_penalty": (Real, -2, 2),
@@ -33,30 +33,38 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "n": (Integral, 1, MAX_SAMPLES),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs")
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+
+
+class Unset(int):
+    """A `max_tokens` that the model's own replaces. None cannot say so: it means no limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Penalties apply first, then temperature, top-k, top-p and min-p."""
+    """Penalties apply first, then temperature, top-k, top-p and min-p.
 
-    max_tokens: int | None = 256
+    What is left unset comes from the model's `generation_config.json`, or else changes nothing.
+    """
+
+    max_tokens: int | None = Unset(256)
     """None runs to the end of the context."""
-    temperature: float = 1.0
+    temperature: float | None = None
     """0 is greedy."""
-    top_k: int = 0
-    """0 keeps every token."""
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
+    top_k: int | None = None
+    """0 or -1 keeps every token."""
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
     """Subtracted from the logit of each token already generated."""
-    frequency_penalty: float = 0.0
+    frequency_penalty: float | None = None
     """Subtracted once for each time that a token was generated."""
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     """Divides the positive logits, and multiplies the negative, of prompt and generated tokens."""
     seed: int | None = None
     """A seeded request draws the same random numbers whatever it is batched with."""
-    stop: str | Sequence[str] = ()
+    stop: str | Sequence[str] | None = None
     """The text ends before the first of these."""
     stop_token_ids: Sequence[int] = ()
     """Like the model's end tokens, these end `token_ids` and are left out of the text."""
@@ -69,7 +77,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
             value: Any = getattr(self, name)
-            if value is None and name in _OPTIONAL:
+            if value is None and name != "n":
                 continue
             is_number = isinstance(value, kind) and not isinstance(value, bool)
             if not (is_number and low <= value <= high):
@@ -81,8 +89,22 @@ class SamplingParams:
             raise RequestError("stop must hold strings, none of them empty.", "stop")
         if not all(isinstance(token, Integral) for token in stop_ids):
             raise RequestError("stop_token_ids must hold whole numbers.", "stop_token_ids")
-        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop", None if self.stop is None else stop)
         object.__setattr__(self, "stop_token_ids", stop_ids)
+
+    def with_defaults(self, model: Mapping[str, Any]) -> "SamplingParams":
+        """With no setting left unset. `model` has the model's own, by our names."""
+        defaults = {"stop": (), **_NEUTRAL, **model}
+        filled = {
+            name: value
+            for name, value in defaults.items()
+            if (
+                isinstance(self.max_tokens, Unset)
+                if name == "max_tokens"
+                else getattr(self, name) is None
+            )
+        }
+        return replace(self, **filled)
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

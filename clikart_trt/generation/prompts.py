@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import takewhile
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
 
+from clikart_trt.generation.chat.template import ChatTemplate
 from clikart_trt.generation.params import RequestError
+from clikart_trt.generation.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
     """A list of prompts, from that or from a single one."""
     if isinstance(prompts, torch.Tensor):
         prompts = prompts.tolist()
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts)
     return [items] if items and isinstance(items[0], Integral | Mapping) else items
@@ -46,36 +50,57 @@ def checked_token_ids(tokens: Any, vocab: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def encode(prompt: Prompt, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> np.ndarray:
-    is_chat = isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping)
-    if not is_chat and not (isinstance(prompt, str) and prompt):
-        return checked_token_ids([] if isinstance(prompt, str) else prompt, vocab)
-    if tokenizer is None:
-        raise RequestError(
-            "This bundle has no tokenizer, so prompts must be token ids. For text, build it again "
-            "with the tokenizer's files beside the model.",
-            "prompt",
-        )
-    text = prompt if isinstance(prompt, str) else _render_chat(prompt, tokenizer)
+class PromptEncoder:
+    """A runtime's tokenizer and chat template. Any thread may use it."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> None:
+        self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
+        self._vocab = vocab
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._needed_vocabulary())
+
+    def encode(self, prompt: Prompt) -> np.ndarray:
+        if is_chat(prompt):
+            messages = [prompt] if isinstance(prompt, Mapping) else prompt
+            rendered = self.template.render(messages, add_generation_prompt=True)
+            check_unicode(rendered.text)
+            return checked_token_ids(self.template.control_tokens.encode(rendered), self._vocab)
+        if isinstance(prompt, str):
+            return checked_token_ids(self._encode_text(prompt) if prompt else [], self._vocab)
+        return checked_token_ids(prompt, self._vocab)
+
+    def _encode_text(self, text: str) -> list[int]:
+        check_unicode(text)
+        ids = self._needed_vocabulary().tokenizer.encode(text, verbose=False)
+        start = self._start_tokens
+        return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
+
+    @cached_property
+    def _start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text, such as BOS. The text may have them already."""
+        encoded = self._needed_vocabulary().tokenizer("a", return_special_tokens_mask=True)
+        added = takewhile(bool, encoded["special_tokens_mask"])
+        return encoded["input_ids"][: len(list(added))]
+
+    def _needed_vocabulary(self) -> Vocabulary:
+        if self.vocabulary is None:
+            raise RequestError(
+                "This bundle has no tokenizer, so prompts must be token ids. For text, build it "
+                "again with the tokenizer's files beside the model.",
+                "prompt",
+            )
+        return self.vocabulary
+
+
+def is_chat(prompt: Any) -> TypeGuard[Any]:
+    is_list = isinstance(prompt, Sequence) and bool(prompt)
+    return isinstance(prompt[0] if is_list else prompt, Mapping)
+
+
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(f"The prompt is not valid Unicode: {error.reason}.", "prompt") from None
-    # A chat template writes the special tokens itself.
-    ids = tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
-    return checked_token_ids(ids, vocab)
-
-
-def _render_chat(messages: Sequence[Any], tokenizer: PreTrainedTokenizerBase) -> str:
-    from jinja2 import TemplateError
-
-    if not tokenizer.chat_template:
-        raise RequestError("This model has no chat template. Send it plain text.", "messages")
-    if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in messages):
-        raise RequestError("Every chat message needs a role and content.", "messages")
-    try:
-        return tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=True
-        )
-    except (TemplateError, TypeError) as error:
-        raise RequestError(f"The chat template refused the messages: {error}", "messages") from None

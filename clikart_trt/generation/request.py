@@ -11,9 +11,8 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.text import TextStream
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from clikart_trt.generation.params import SamplingParams
+    from clikart_trt.generation.vocabulary import Vocabulary
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 NOT_A_NUMBER = -1
@@ -62,6 +61,8 @@ class Request:
     limit: int
     """The length, prompt included, at which a sample ends."""
     stop_tokens: frozenset[int]
+    context: list[int]
+    """The tokens whose text the output continues. A chat reply has none."""
     stream: bool
     speculate: int
     """The most tokens to draft in a step."""
@@ -78,7 +79,7 @@ class Request:
 class Sample:
     """One of a request's `n` sequences, from the queue to its end."""
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request, index: int, vocabulary: Vocabulary | None) -> None:
         self.request = request
         self.completion = request.completions[index]
         self.tokens = request.prompt
@@ -88,9 +89,8 @@ class Sample:
         self.leader: Sample | None = None
         """The sample that computes the prompt, for this one to fork."""
         self.followers: list[Sample] = []
-        self._stop = request.params.stop
-        prompt = self.completion.prompt_token_ids
-        self._text = None if tokenizer is None else TextStream(tokenizer, prompt, self._stop)
+        self._stop = request.params.stop or ()
+        self._text = vocabulary and TextStream(vocabulary, request.context, self._stop)
 
     @property
     def watched(self) -> bool:

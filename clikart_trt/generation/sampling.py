@@ -66,9 +66,8 @@ class Sampler:
             len(request.prompt),
             _mix(_mix(np.array([request.seed], np.uint64)) + np.uint64(sample))[0],
         )
-        self._plain[entry] = (
-            params.temperature < GREEDY_BELOW and penalties == (0, 0, 1) and params.logprobs is None
-        )
+        is_greedy = self._settings["temperature"][entry] < GREEDY_BELOW
+        self._plain[entry] = is_greedy and penalties == (0, 0, 1) and params.logprobs is None
 
     def write(self, entry: int, start: int, tokens: np.ndarray) -> None:
         self._tokens[entry, start : start + len(tokens)] = self._upload(tokens)

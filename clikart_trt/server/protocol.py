@@ -59,21 +59,21 @@ class StreamOptions(Strict):
 class Body(Strict):
     model: str
     max_tokens: int | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int | None = None
-    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] | None = None
     n: int = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
 
     # Beyond OpenAI's, with vLLM's names.
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     cache_salt: str | None = None
@@ -107,7 +107,6 @@ class Body(Strict):
 
 class CompletionBody(Body):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_tokens: int | None = 16
     logprobs: int | None = None
 
     @property

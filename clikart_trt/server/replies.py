@@ -11,9 +11,8 @@ from clikart_trt.generation.text import PART_OF_A_CHARACTER
 from clikart_trt.server.protocol import Body, ChatBody
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
     from clikart_trt.generation import Completion, Delta, Request
+    from clikart_trt.generation.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf
@@ -23,7 +22,7 @@ class Reply:
     """The answer to one body. Choices are numbered by prompt, then by sample."""
 
     def __init__(
-        self, body: Body, requests: Sequence[Request], tokenizer: Tokenizer | None
+        self, body: Body, requests: Sequence[Request], tokenizer: Vocabulary | None
     ) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
@@ -101,7 +100,7 @@ class Reply:
         text = f"token_id:{token}"
         if self._tokenizer is not None:
             # Alone, a token may lose its leading space. After a copy of itself it keeps it.
-            alone, twice = (self._tokenizer.decode([token] * n, False) for n in (1, 2))
+            alone, twice = (self._tokenizer.decode([token] * n) for n in (1, 2))
             text = twice[len(alone) :] or alone
         data = None if PART_OF_A_CHARACTER in text else list(text.encode())
         return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": data}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation import AsyncEngine, OverloadedError, RequestError, SamplingParams
 from clikart_trt.server.metrics import Metrics
-from clikart_trt.server.protocol import ApiError, Body
+from clikart_trt.server.protocol import ApiError, Body, ChatBody
 from clikart_trt.server.replies import Json, Reply
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Service:
         )
         self.metrics = Metrics(self.engine)
         self.name = options.model_name or _default_name(runtime)
+        self._default_max_tokens = runtime.sampling_defaults.get("max_tokens")
         self._created = int(time.time())
 
     async def describe(self) -> Json:
@@ -61,14 +62,18 @@ class Service:
         if body.model != self.name:
             message = f"There is no model {body.model!r} here, only {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
-        params = SamplingParams(**body.sampling)
+        settings = body.sampling
+        if settings["max_tokens"] is None:
+            usual = None if isinstance(body, ChatBody) else 16  # as at OpenAI
+            settings["max_tokens"] = self._default_max_tokens or usual
+        params = SamplingParams(**settings)
         sequences, most = len(body.prompts) * params.n, self.engine.max_pending
         if most is not None and sequences > most:
             raise RequestError(f"This asks for {sequences} choices, and the limit is {most}.", "n")
         # The places are taken before tokenizing, so that the queue's limit bounds that work too.
         with self.engine.reserve(sequences):
             requests = await asyncio.to_thread(self._requests, body, params)
-        reply, waiting = Reply(body, requests, self.engine.decoder), True
+        reply, waiting = Reply(body, requests, self.engine.vocabulary), True
         with self.engine.submit(requests) as deltas:
             async for delta in deltas:
                 if body.stream:
@@ -89,11 +94,12 @@ class Service:
             for prompt in body.prompts
         ]
         longest = max(len(request.prompt) for request in requests)
-        if longest + (params.max_tokens or 1) > engine.max_length:
+        asked = body.sampling["max_tokens"] or 1
+        if longest + asked > engine.max_length:
             raise ApiError(
                 400,
                 f"The context holds {engine.max_length} tokens, but the prompt has {longest} and "
-                f"asks for {params.max_tokens or 1} more. Shorten it, or lower max_tokens.",
+                f"asks for {asked} more. Shorten it, or lower max_tokens.",
                 "max_tokens",
                 "context_length_exceeded",
             )

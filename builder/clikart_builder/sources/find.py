@@ -19,6 +19,7 @@ from clikart_builder.model_files import (
     read_json,
 )
 from clikart_builder.sources.exports import exported
+from clikart_builder.sources.generation_config import end_tokens, sampling_defaults
 
 if TYPE_CHECKING:
     from clikart_builder.sources.checkpoint import Checkpoint
@@ -52,6 +53,7 @@ class Source:
     config: dict[str, Any]
     """`config.json`, with a multimodal model's `text_config` merged in. Empty if there is none."""
     eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]
 
     def decoder(self) -> Decoder:
         """A checkpoint is exported for this, unless an earlier build has done so."""
@@ -64,6 +66,11 @@ class Source:
         """`changes` describe all that the build does to the model beyond rounding it."""
         content = [self.checkpoint.digest] if self.checkpoint else []
         return digest_of(decoder.files, [*content, *changes])
+
+    def end_tokens(self, tokenizer: Any) -> tuple[int, ...]:
+        """The configs', and the tokenizer's."""
+        own = getattr(tokenizer, "eos_token_id", None)
+        return tuple(dict.fromkeys([*self.eos_token_ids, *([] if own is None else [own])]))
 
     def save_tokenizer(self, folder: Path) -> Any:
         """Writes the tokenizer in a form that loads with no remote code. Returns it, or None."""
@@ -123,23 +130,17 @@ def _from_path(name: str, path: Path, trust_remote_code: bool) -> Source:
     _check_types(config, name)
     config |= config.get("text_config") or {}
     _check_types(config, name)
-    stated = (
-        settings("generation_config.json"),
-        settings("genai_config.json").get("model"),
-        config,
+    generation, genai = settings("generation_config.json"), settings("genai_config.json")
+    eos_token_ids = end_tokens(
+        name, (generation, genai.get("model"), settings("config.json"), config)
     )
-    eos: Any = next(
-        (s["eos_token_id"] for s in stated if s and s.get("eos_token_id") is not None), []
-    )
-    eos_token_ids = tuple(eos) if isinstance(eos, list) else (eos,)
-    if not all(type(token) is int for token in eos_token_ids):
-        raise SourceError(f"The eos_token_id of {name} must be token ids, not {eos!r}.")
+    defaults = sampling_defaults(name, generation)
     checkpoint = None
     if onnx is None:
         from clikart_builder.sources.checkpoint import load_checkpoint
 
         checkpoint = load_checkpoint(path, trust_remote_code=trust_remote_code)
-    return Source(name, onnx, checkpoint, folders, config, eos_token_ids)
+    return Source(name, onnx, checkpoint, folders, config, eos_token_ids, defaults)
 
 
 def _check_types(config: dict[str, Any], name: str) -> None:

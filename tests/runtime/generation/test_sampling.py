@@ -24,6 +24,7 @@ def draw(settings, device, seeds=None):
     entries = np.arange(len(settings))
     for entry, params in enumerate(settings):
         seed = seeds[entry] if seeds else entry
+        params = params.with_defaults({})
         sampler.configure(entry, SimpleNamespace(params=params, prompt=PROMPT, seed=seed), 0)
         sampler.write(entry, 0, HISTORY)
     logits = LOGITS.repeat(len(entries), 1).to(device)
@@ -65,7 +66,7 @@ SETTINGS = [
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_draws_follow_the_distribution(settings, device):
     params, draws = SamplingParams(**settings), 3000
-    want = expected(params)
+    want = expected(params.with_defaults({}))
     got = np.bincount(draw([params] * draws, device), minlength=len(LOGITS)) / draws
     assert not got[want == 0].any()
     assert (np.abs(got - want) <= 4 * np.sqrt(want * (1 - want) / draws) + 1 / draws).all()

@@ -1,0 +1,39 @@
+"""What a model's files say of how to generate: its end tokens and its sampling settings."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from clikart_builder.model_files import SourceError
+from clikart_trt.generation.params import RequestError, SamplingParams
+
+_SAME_NAME = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
+_OUR_NAMES = {name: name for name in _SAME_NAME.split()}
+_OUR_NAMES |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+
+
+def end_tokens(name: str, configs: Iterable[dict[str, Any] | None]) -> tuple[int, ...]:
+    """Every one that any of the configs names."""
+    found: list[int] = []
+    for config in filter(None, configs):
+        stated = config.get("eos_token_id")
+        tokens = stated if isinstance(stated, list) else [] if stated is None else [stated]
+        if not all(type(token) is int for token in tokens):
+            raise SourceError(f"The eos_token_id of {name} must be token ids, not {stated!r}.")
+        found += tokens
+    return tuple(dict.fromkeys(found))
+
+
+def sampling_defaults(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of `generation_config.json`, by the names of `SamplingParams`."""
+    defaults = {}
+    for theirs, ours in _OUR_NAMES.items():
+        if (value := config.get(theirs)) is not None:
+            try:
+                SamplingParams(**{ours: value})
+            except RequestError as error:
+                cause = str(error).replace(ours, theirs, 1)
+                raise SourceError(f"In the generation_config.json of {name}, {cause}") from None
+            defaults[ours] = value
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

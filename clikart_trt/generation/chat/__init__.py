@@ -1,0 +1,1 @@
+"""Messages to token ids, and a reply's text to a message."""
