@@ -2,9 +2,9 @@
 
 from typing import get_args
 
-from clikart_plugins.ops.attention.params import AttentionParams, SharedAttention
+from clikart_plugins.ops.attention.params import AttentionParams, CrossAttention, SharedAttention
 from clikart_plugins.ops.base import Op
 
-AnyOp = AttentionParams | SharedAttention
+AnyOp = AttentionParams | SharedAttention | CrossAttention
 OP_TYPES: dict[str, type[Op]] = {kind.op_type: kind for kind in get_args(AnyOp)}
 """By the `op_type` of their ONNX nodes."""

@@ -37,7 +37,7 @@ class Args(ctypes.Structure):
             (ctypes.c_void_p, "keys values workspace counters slopes sinks"),
             (ctypes.c_int64, "page_stride head_stride"),
             (ctypes.c_int32, "tokens kv_heads group page_size pages_per_sequence"),
-            (ctypes.c_int32, "window workspace_rows"),
+            (ctypes.c_int32, "window causal workspace_rows"),
             (ctypes.c_float, "scale softcap key_scale value_scale"),
         )
         for name in names.split()
@@ -142,7 +142,7 @@ class KernelAttention:
         self._tokens = tokens
 
     def run(self, layer: int, *tensors: torch.Tensor) -> None:
-        """`tensors` are q, k, v and the output. `SharedAttention` takes no k and v."""
+        """`tensors` are q, k, v and the output. An op that only reads takes no k and v."""
         this = self._layers[layer]
         tokens, params = len(tensors[0]), this.params
         own, stored = (params.heads, params.head_dim), (params.kv_heads, params.stored_dim)
@@ -200,6 +200,7 @@ class KernelAttention:
             group=params.heads // params.kv_heads,
             window=params.window and min(params.window, UNBOUNDED),
             chunked=params.chunked,
+            causal=params.causal,
             page_size=_page_size(pool),
             fp8=variant.fp8,
             max_rows=variant.max_rows,
@@ -221,6 +222,7 @@ class KernelAttention:
             page_size=planner.page_size or UNBOUNDED,
             pages_per_sequence=pool.indices.kvcache_start.stride(0) if planner.page_size else 1,
             window=planner.window or UNBOUNDED,
+            causal=planner.causal,
             workspace_rows=planner.workspace_rows,
             scale=params.scale,
             softcap=params.softcap or 0.0,

@@ -60,6 +60,7 @@ class AttentionParams(Op):
     """q is `[T, heads, head_dim]`, and k and v are `[T, kv_heads, stored_dim]`."""
     outputs: ClassVar = ("out",)
     stored: ClassVar = ("k", "v")
+    causal: ClassVar[bool] = True
     attributes: ClassVar = {
         **dict.fromkeys(("heads", "kv_heads", "head_dim", "window", "chunked", "latent"), "int32"),
         **dict.fromkeys(("scale", "softcap", "alibi_slopes", "sinks"), "float32"),
@@ -142,3 +143,38 @@ class SharedAttention(AttentionParams):
 
     def state(self, layout: CacheLayout) -> int:
         return self.source
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossAttention(AttentionParams):
+    """Attention to all of an encoder's keys, which the cache holds from the sequence's start.
+
+    It stores nothing, and has no window and no bias: the keys have no order to it.
+    """
+
+    kind: Literal["cross_attention"] = "cross_attention"  # type: ignore[assignment]
+    encoder_len: int
+    """The most keys."""
+
+    op_type: ClassVar = "CrossKVAttention"
+    inputs: ClassVar = ("q",)  # type: ignore[assignment]
+    stored: ClassVar = ()  # type: ignore[assignment]
+    causal: ClassVar = False
+
+    @property
+    def decode_launches(self) -> int:
+        return 1
+
+    def state(self, layout: CacheLayout) -> LayerSpec:
+        return LayerSpec(
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            layout=layout,
+            unpadded=self.unpadded,
+            encoder_len=self.encoder_len,
+        )
+
+    def check_supported(self, *, fp8: bool = False) -> None:
+        super().check_supported(fp8=fp8)
+        if self.window or self.alibi_slopes or self.latent:
+            raise ClikartError("Cross-attention takes no window, no ALiBi and no latent.")

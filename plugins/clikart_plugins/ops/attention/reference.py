@@ -31,8 +31,10 @@ def plain_attention(
     """The op's definition, for one sequence with no cache. It computes in the dtype of its inputs.
 
     k and v are `[total, kv_heads, stored_dim]`, from position `offset` on, and q `[new, heads, D]`
-    belongs to the last `new` of them. Returns `[new, heads, D]`.
+    belongs to the last `new` of them, if the op is causal. Returns `[new, heads, D]`.
     """
+    if len(q) > QUERY_CHUNK and not params.causal:
+        return torch.cat([plain_attention(params, part, k, v) for part in q.split(QUERY_CHUNK)])
     if len(q) > QUERY_CHUNK:
         ends = [min(end, len(q)) for end in range(QUERY_CHUNK, len(q) + QUERY_CHUNK, QUERY_CHUNK)]
         chunks = zip(q.split(QUERY_CHUNK), (len(k) - len(q) + end for end in ends), strict=True)
@@ -43,7 +45,7 @@ def plain_attention(
     k, v = _joined(params, k, v)
     grouped = q.unflatten(1, (params.kv_heads, -1))
     scores = params.scale * torch.einsum("ikgd,jkd->kgij", grouped, k).flatten(0, 1)
-    ahead = _distances(len(q), len(k), q.device)
+    ahead = _distances(len(q) if params.causal else 1, len(k), q.device)
     if params.softcap:
         scores = params.softcap * torch.tanh(scores / params.softcap)
     if params.alibi_slopes:
@@ -92,14 +94,17 @@ class ReferenceAttention:
         self._work_lists: dict[_Addressing, _WorkList] = {}
 
     def plan(self, step: StepIndices) -> None:
-        self._work_lists = {}
+        earlier, self._work_lists = self._work_lists, {}
         for layer in self._layers:
-            if layer.addressing not in self._work_lists:
-                host = step.for_group(layer.addressing.group).host
-                self._work_lists[layer.addressing] = _WorkList(layer, host)
+            if (at := layer.addressing) not in self._work_lists:
+                host, work = step.for_group(at.group).host, earlier.get(at)
+                # An encoder's keys stay where they are, so one list serves a batch's decode steps.
+                if at.causal or work is None or work.indices != _as_bytes(host):
+                    work = _WorkList(layer, host)
+                self._work_lists[at] = work
 
     def run(self, layer: int, q: torch.Tensor, *tensors: torch.Tensor) -> None:
-        """`tensors` are k, v and the output. `SharedAttention` takes no k and v."""
+        """`tensors` are k, v and the output. An op that only reads takes no k and v."""
         *appended, out = tensors
         this = self._layers[layer]
         work = self._work_lists[this.addressing]
@@ -155,6 +160,7 @@ class _Addressing(NamedTuple):
     kv_heads: int
     window: int | None
     chunked: bool
+    causal: bool
     page_size: int
     strides: tuple[int, int, int]
     table_rows: int
@@ -166,7 +172,7 @@ class _LongChunk(NamedTuple):
     rows: torch.Tensor
     """`[kv_heads, keys]`"""
     mask: torch.Tensor | None
-    """`[new, keys]`, added to the scores. None where it is the plain causal triangle."""
+    """`[new, keys]`, added to the scores. None where it is the plain causal triangle, or none."""
     offset: int
     """The position of the first of `rows`."""
 
@@ -199,6 +205,7 @@ class _Layer:
             params.kv_heads,
             params.window,
             params.chunked,
+            params.causal,
             pool.keys.shape[2],
             self.keys.strides,
             len(table),
@@ -218,7 +225,7 @@ class _Layer:
             k[None],
             v[None],
             attn_mask=chunk.mask,
-            is_causal=chunk.mask is None,
+            is_causal=params.causal and chunk.mask is None,
             scale=params.scale,
             enable_gqa=True,
         )[0].transpose(0, 1)
@@ -263,6 +270,10 @@ class _Layer:
         return summed.div_(total[:, None]).view_as(q)
 
 
+def _as_bytes(host: HostIndices) -> list[bytes]:
+    return [array.tobytes() for array in host if array is not None]
+
+
 class _WorkList:
     """The table rows that one step writes and reads."""
 
@@ -278,13 +289,15 @@ class _WorkList:
         counts = np.diff(starts)
         self._offsets = 0 * totals if host.kv_position_offset is None else host.kv_position_offset
         sequence, within = ragged(counts)
-        key = (totals - counts)[sequence] + within
+        key = (totals - counts)[sequence] + within if at.causal else (totals - 1)[sequence]
+        self.indices = None if at.causal else _as_bytes(host)
         self.tokens = len(key)
         self.appended = self._tensor((self._rows(sequence, key)[:, None] + self._head_rows).ravel())
 
         # One sequence is quicker gathered, in fewer operations. And a sparse row cannot have more
         # entries than the table has rows, filler included.
-        in_place = at.in_place and len(counts) > 1 and totals.max() + TILE <= at.table_rows
+        in_place = at.in_place and (len(counts) > 1 or not at.causal)
+        in_place = in_place and totals.max() + TILE <= at.table_rows
         gathered = counts > (SHORT if in_place else 0)
         self.long = [
             self._long(b, int(starts[b]), int(counts[b]), int(totals[b]))
@@ -308,7 +321,7 @@ class _WorkList:
         first = max(0, past + 1 - keys_seen(offset + past, window, chunked)) if window else 0
         rows = self._head_rows[:, None] + self._rows(sequence, np.arange(first, total))
         mask = None
-        if total - first > new or (window and window < new):
+        if self._at.causal and (total - first > new or (window and window < new)):
             seen = _visible(
                 _distances(new, total - first, self._device), window, chunked, offset + first
             )

@@ -81,6 +81,7 @@ struct Args {
   u32 page_size;
   int pages_per_sequence;
   int window;
+  int causal;  // if 0, every query stands at the last key, and so sees them all
   int workspace_rows;
   float scale;
   float softcap;

@@ -22,7 +22,8 @@ DEVICE Row describe_row(const Args& args, const Item& item, int row) {
   const int length = load_constant(args.cu_seqlens_k + query.sequence);
   const int token = first_token + query.row / args.group;
   const int head = kv_head() * args.group + query.row % args.group;
-  return {token * args.kv_heads * args.group + head, length - (end_token - token),
+  const int position = length - (args.causal ? end_token - token : 1);
+  return {token * args.kv_heads * args.group + head, position,
           ALIBI ? load_constant(args.slopes + head) * LOG2E : 0.f};
 }
 

@@ -24,6 +24,7 @@ class Planner:
     """Query heads per KV head."""
     window: int | None
     chunked: bool = False
+    causal: bool = True
     page_size: int | None
     """None on a continuous cache."""
     fp8: bool
@@ -118,6 +119,8 @@ class Planner:
             first_end + first_row // self.group,
             first_end + (first_row + rows - 1) // self.group,
         )
+        if not self.causal:
+            units[:, at.KEY_END] = host.cu_seqlens_k[sequence]
         units[:, at.FIRST_ROW] = first_row
         units[:, at.ROWS] = rows
         units[:, at.FRESH_TOKEN] = -1
