@@ -11,6 +11,7 @@ Layout = Literal["paged", "continuous", "concat"]
 Shape = tuple[int, ...]
 Range = tuple[int, int, int]
 """Min, opt and max."""
+DEFAULT_ENCODER_LEN = 512
 HEAD_ROWS = 256
 """Scratch and logits grow with rows times vocabulary: at 128k, by 0.8 MB a row."""
 

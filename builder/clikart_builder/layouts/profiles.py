@@ -3,18 +3,33 @@
 from collections.abc import Sequence
 from math import ceil
 
+from clikart_plugins.ops import CrossAttention
 from clikart_plugins.ops.base import Op
 from clikart_plugins.state import CacheLayout
-from clikart_plugins.tensorrt.inputs import BLOCKS, SEQUENCES, SEQUENCES_AND_ONE, engine_inputs
+from clikart_plugins.tensorrt.inputs import (
+    BLOCKS,
+    ENCODER_BLOCKS,
+    SEQUENCES,
+    SEQUENCES_AND_ONE,
+    engine_inputs,
+)
 from clikart_trt.bundle import program as packed
 from clikart_trt.bundle.signature import Input, Role, Signature
-from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile, Range, ShapeProfile, SpecError
+from clikart_trt.specs import (
+    DEFAULT_ENCODER_LEN,
+    KVSpecOptions,
+    Layout,
+    Limits,
+    Profile,
+    Range,
+    ShapeProfile,
+    SpecError,
+)
 
 DEFAULT_BATCH = 8
 DEFAULT_SEQ_LEN = 4096
 # Rotary angles are float32, which tells positions apart only this far.
 MAX_SEQ_LEN = 2**24
-DEFAULT_ENCODER_LEN = 512
 PACKED_MAX_TOKENS = 2048
 # A concat graph holds batch x new x total scores for each head, so it takes smaller steps.
 CONCAT_MAX_TOKENS = 512
@@ -132,6 +147,9 @@ def _packed_profiles(
             keys = (kv.past_len_min + 1, kv.past_len_opt + 1, limits.max_seq_len)
             low, opt, high = (ceil(count / limits.block_size) for count in keys)
             dims[BLOCKS] = (low, opt, high)
+            for cross in (op for op in ops if isinstance(op, CrossAttention)):
+                width = ceil(cross.encoder_len / limits.block_size)
+                dims[ENCODER_BLOCKS] = (width, width, width)
         inputs = {name: ShapeProfile.of(shape, dims) for name, shape in shapes.items()}
         return Profile("decode" if decode else "prefill", dims, inputs)
 

@@ -9,6 +9,8 @@ from clikart_plugins.state import STATE_COLUMNS, CacheLayout, group_layers
 SEQUENCES = "sequences"
 SEQUENCES_AND_ONE = "sequences+1"
 BLOCKS = "blocks"
+ENCODER_BLOCKS = "encoder_blocks"
+"""The width of cross-attention's block table."""
 
 # By layout, the `IndexBuffers` fields in the plugin's input order, with their dimensions.
 _LENGTHS = {"cu_seqlens_q": (SEQUENCES_AND_ONE,), "cu_seqlens_k": (SEQUENCES,)}
@@ -37,9 +39,13 @@ def index_inputs(ops: Sequence[Op], layout: CacheLayout) -> dict[int, list[Index
     states = states_of(ops, layout)
     inputs: dict[int, list[IndexInput]] = {}
     for layer, group in enumerate(group_layers([state.spec for state in states])):
+        spec = states[layer].spec
+        fields = INDEX_FIELDS[spec.layout]
+        if spec.layout == "paged" and spec.encoder_len:
+            fields = fields | {"kvcache_start": (SEQUENCES, ENCODER_BLOCKS)}
         own = [
             IndexInput(f"{f}.{group}" if group and f != "cu_seqlens_q" else f, dims, layer, f)
-            for f, dims in INDEX_FIELDS[states[layer].spec.layout].items()
+            for f, dims in fields.items()
         ]
         inputs |= dict.fromkeys(states[layer].readers, own)
     return inputs
