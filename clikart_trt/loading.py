@@ -106,7 +106,7 @@ def _warm(
     slots = {"max_seq_len": 2} if manifest.layout == "continuous" else {}
     cache = new_cache(num_blocks=2, **slots)
     backend = engines.attach(cache, executors(cache), capture=False)
-    runner = Runner(cache, backend, limits=manifest.limits, vocab=manifest.signature.vocab)
+    runner = Runner(cache, backend, limits=manifest.limits, signature=manifest.signature)
     runner.warm_up(largest_only=True)
 
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from clikart_trt.backends.base import Backend, PackedBatch
+from clikart_trt.bundle.signature import Signature
+from clikart_trt.tokens import EMBEDDED, Tokens
 
 if TYPE_CHECKING:
     from clikart_trt.cache import Cache
@@ -26,7 +28,7 @@ class Step:
         self._indices = runner.cache.prepare_step(handles, counts)
         self.positions = runner.cache.positions
         """`[T]` int32."""
-        self.token_ids: Ints | None = None
+        self.token_ids: Ints | Tokens | None = None
         """Set it before the block ends, or no later prompt can reuse these keys."""
 
     def __enter__(self) -> Step:
@@ -38,22 +40,38 @@ class Step:
         else:
             self._runner.cache.rollback()
 
-    def batch(self, input_ids: torch.Tensor, logit_rows: np.ndarray) -> PackedBatch:
-        return PackedBatch(input_ids, self.positions, logit_rows, self._indices)
+    def batch(
+        self, input_ids: torch.Tensor, logit_rows: np.ndarray, embeddings: np.ndarray | None = None
+    ) -> PackedBatch:
+        """`embeddings` are `[T, hidden]`, and count where an id is `EMBEDDED`."""
+        rows = None if embeddings is None else torch.from_numpy(embeddings)
+        if (table := self._runner.embedding_table) is not None:
+            ids = input_ids.to(table.device)
+            found = table.index_select(0, ids.clamp(min=0)).float()
+            embedded = (ids == EMBEDDED)[:, None]
+            rows = found if rows is None else rows.to(table.device).where(embedded, found)
+        return PackedBatch(input_ids, self.positions, logit_rows, self._indices, rows)
 
-    def run(self, input_ids: torch.Tensor, logit_rows: np.ndarray) -> torch.Tensor:
-        """Queues the program. Returns `[N, vocab]` float32 logits, valid until the next step."""
-        return self._runner.backend.forward(self.batch(input_ids, logit_rows))
+    def run(
+        self, input_ids: torch.Tensor, logit_rows: np.ndarray, embeddings: np.ndarray | None = None
+    ) -> list[torch.Tensor]:
+        """Queues the program. Returns its outputs, as `Backend.forward` does."""
+        return self._runner.backend.forward(self.batch(input_ids, logit_rows, embeddings))
 
 
 class Runner:
     """A cache and the backend over it. `Runtime.step`, generation and `verify` all step here."""
 
-    def __init__(self, cache: Cache, backend: Backend, *, limits: Limits, vocab: int) -> None:
+    def __init__(
+        self, cache: Cache, backend: Backend, *, limits: Limits, signature: Signature
+    ) -> None:
         self.cache = cache
         self.backend = backend
         self.limits = limits
-        self.vocab = vocab
+        self.signature = signature
+        self.vocab = signature.vocab
+        self.embedding_table: torch.Tensor | None = None
+        """`[ids, hidden]` on the device, for a model that takes only embeddings."""
         self.device = torch.device(cache.device)
         self._lock, self._next_in_line = threading.Lock(), threading.Lock()
         self._inside: set[int] = set()
@@ -62,6 +80,12 @@ class Runner:
         if self._stream is not None:
             # Loading filled buffers on this thread's stream, which another thread's steps ignore.
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    @property
+    def id_count(self) -> int:
+        """How many token ids a step takes."""
+        table = self.embedding_table
+        return self.signature.id_count if table is None else len(table)
 
     def prepare(self, handles: Ints, counts: Ints) -> Step:
         """Use it in a `with`, inside `exclusive`. If it raises, the cache is as it was."""

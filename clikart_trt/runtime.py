@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from clikart_trt.backends import host
 from clikart_trt.backends.base import Backend
 from clikart_trt.backends.choice import choose_backend
 from clikart_trt.bundle import Bundle
+from clikart_trt.bundle.signature import Signature
 from clikart_trt.cache import Cache
 from clikart_trt.check.first_load import check_once
 from clikart_trt.generation import Completion, Delta, Engine, SamplingParams
+from clikart_trt.generation.embeddings import checked_table, checked_tokens
 from clikart_trt.generation.engine import LanguageModel
-from clikart_trt.generation.prompts import Prompt, as_prompts, checked_token_ids
+from clikart_trt.generation.prompts import Prompt, as_prompts
 from clikart_trt.generation.shared_loop import SharedLoop
 from clikart_trt.loading import open_bundle
 from clikart_trt.signals import DeferredSignals
+from clikart_trt.tokens import AnyTokens, Tokens, ids_of, join
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,6 +34,8 @@ if TYPE_CHECKING:
     from clikart_trt.specs import Limits
 
 log = logging.getLogger(__name__)
+
+Rows = Literal["last", "all"]
 
 
 class Runtime(LanguageModel):
@@ -49,7 +54,8 @@ class Runtime(LanguageModel):
         bundle: Bundle | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
     ) -> None:
-        super().__init__(cache, backend, limits=limits, vocab=vocab)
+        signature = bundle.manifest.signature if bundle else Signature.plain(vocab)
+        super().__init__(cache, backend, limits=limits, signature=signature)
         self.backend_name = backend_name
         self.eos_token_ids = tuple(eos_token_ids)
         self.sampling_defaults = dict(sampling_defaults or {})
@@ -71,6 +77,7 @@ class Runtime(LanguageModel):
         cuda_graphs: bool = True,
         attention: MakeExecutor | None = None,
         check: bool = True,
+        embedding_table: np.ndarray | torch.Tensor | None = None,
         **cache_options: Any,
     ) -> Runtime:
         """Loads a bundle. `backend_name` says which backend "auto" took.
@@ -78,10 +85,14 @@ class Runtime(LanguageModel):
         `kv_dtype` is the cache's type, such as "fp8". `cache_options` go to `KVCache`: its size as
         `memory_bytes`, `memory_fraction` or `num_blocks`, and `prefix_reuse`. `attention` replaces
         the backend's attention class. With `check`, a bundle's first load on a device must give
-        its source's answers.
+        its source's answers. `embedding_table`, `[ids, hidden]`, lets a model that takes only
+        embeddings take ids too, and so generate.
         """
         bundle = path if isinstance(path, Bundle) else Bundle.open(path)
         name, manifest = choose_backend(bundle, backend), bundle.manifest
+        table = None
+        if embedding_table is not None:  # Before the cache takes the memory that is free.
+            table = checked_table(embedding_table, manifest.signature).to(host.device_for(name))
         parts = open_bundle(bundle, name, kv_dtype, cuda_graphs, attention, cache_options)
         log.info("Loaded %s on the %s backend", bundle.path, name)
         runtime = cls(
@@ -96,29 +107,61 @@ class Runtime(LanguageModel):
         if check:
             replays = cuda_graphs and name != host.CPU
             check_once(runtime, bundle, name, replays=replays, remember=attention is None)
+        runtime.embedding_table = table
         return runtime
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names that `step` takes as `outputs`. The first is what it returns without them."""
+        return [tensor.name for tensor in self.signature.outputs]
+
+    @overload
+    def step(
+        self, handles: Sequence[int], tokens: Sequence[Any], logits: Rows = "last"
+    ) -> torch.Tensor: ...
+
+    @overload
+    def step(
+        self,
+        handles: Sequence[int],
+        tokens: Sequence[Any],
+        logits: Rows = "last",
+        *,
+        outputs: Sequence[str],
+    ) -> dict[str, torch.Tensor]: ...
 
     def step(
         self,
         handles: Sequence[int],
-        tokens: Sequence[Sequence[int]],
-        logits: Literal["last", "all"] = "last",
-    ) -> torch.Tensor:
+        tokens: Sequence[Any],
+        logits: Rows = "last",
+        *,
+        outputs: Sequence[str] | None = None,
+    ) -> torch.Tensor | dict[str, torch.Tensor]:
         """Feeds each sequence its new tokens. A step that raises leaves the cache as it was.
 
+        A sequence's tokens are ids, embeddings `[n, hidden]`, or a list that mixes the two.
         Returns fresh float32 logits: `[B, vocab]` for each sequence's last token, or `[T, vocab]`
-        for all tokens.
+        for all tokens. With `outputs`, it returns those of the same tokens, by name.
         """
         if logits not in ("last", "all"):
             raise ClikartError(f'logits must be "last" or "all", not {logits!r}.')
-        ids, counts = self._pack(handles, tokens)
+        wanted = {"": 0} if outputs is None else self._places(outputs)
+        packed, counts = self._pack(handles, tokens)
+        ids, embeddings = ids_of(packed), packed.dense() if isinstance(packed, Tokens) else None
         rows = np.arange(len(ids)) if logits == "all" else np.cumsum(counts) - 1
-        result = torch.empty((len(rows), self.vocab), dtype=torch.float32, device=self.device)
+        shapes = [(len(rows), *tensor.shape) for tensor in self.signature.outputs]
+        results = {
+            name: torch.empty(shapes[place], dtype=torch.float32, device=self.device)
+            for name, place in wanted.items()
+        }
         with DeferredSignals() as signals, self.exclusive(), self.prepare(handles, counts) as step:
-            result.copy_(step.run(torch.from_numpy(ids), rows.astype(np.int32)))
-            step.token_ids = ids
+            found = step.run(torch.from_numpy(ids), rows.astype(np.int32), embeddings)
+            for name, place in wanted.items():
+                results[name].copy_(found[place])
+            step.token_ids = packed
             signals.deliver()  # here Ctrl-C rolls the step back
-        return result
+        return results[""] if outputs is None else results
 
     def generate(
         self,
@@ -159,10 +202,21 @@ class Runtime(LanguageModel):
             engine.submit(prompt, params, stream=True)
             yield from engine.run()
 
-    def _pack(
-        self, handles: Sequence[int], tokens: Sequence[Sequence[int]]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The step's ids `[T]` int32 and counts `[B]`. The cache checks handles and lengths."""
+    def _places(self, outputs: Sequence[str]) -> dict[str, int]:
+        """Where each is among the backend's outputs. The logits also answer to "logits"."""
+        places = {"logits": 0} if self.signature.logits else {}
+        places |= {name: place for place, name in enumerate(self.outputs)}
+        names: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+        for name in names:
+            if not isinstance(name, str) or name not in places:
+                raise ClikartError(
+                    f"This bundle has no output {name!r}. It has {', '.join(self.outputs)}; "
+                    "`build` keeps others with --outputs."
+                )
+        return {name: places[name] for name in names}
+
+    def _pack(self, handles: Sequence[int], tokens: Sequence[Any]) -> tuple[AnyTokens, np.ndarray]:
+        """The step's T tokens and their counts `[B]`. The cache checks handles and lengths."""
         if not (isinstance(handles, Sized) and isinstance(tokens, Sized)):
             raise ClikartError("A step takes lists, as in step([handle], [[1, 2, 3]]).")
         if len(handles) != len(tokens) or not len(handles):
@@ -170,7 +224,7 @@ class Runtime(LanguageModel):
                 "A step needs one list of tokens for each of at least one sequence, but got "
                 f"{len(handles)} handles and {len(tokens)} lists."
             )
-        chunks = [checked_token_ids(chunk, self.vocab) for chunk in tokens]
+        chunks = [checked_tokens(chunk, self) for chunk in tokens]
         counts = np.array([len(chunk) for chunk in chunks])
         if counts.sum() > self.limits.max_tokens:
             raise ClikartError(
@@ -178,4 +232,4 @@ class Runtime(LanguageModel):
                 f"{self.limits.max_tokens}. Feed them in chunks, as `generate` does, or build "
                 "with a larger --max-tokens."
             )
-        return np.concatenate(chunks), counts
+        return join(chunks), counts

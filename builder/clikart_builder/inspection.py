@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clikart_builder.layouts.profiles import polygraphy_flags, trtexec_flags
+from clikart_builder.layouts.profiles import polygraphy_flags, trtexec_flags, without_added
 from clikart_builder.options import BuildOptions
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle import MANIFEST, Bundle
@@ -81,23 +81,26 @@ def _describe_model(
                 "kind": "model",
                 "source": source.name,
                 "onnx": source.onnx and str(source.onnx),
-                **_describe_graph(analysis),
+                **_describe_graph(analysis, of_source=analysis.layout == "concat"),
                 "notes": notes,
             }
 
 
-def _describe_graph(graph: Analysis | Manifest) -> dict[str, Any]:
+def _describe_graph(graph: Analysis | Manifest, *, of_source: bool = False) -> dict[str, Any]:
     signature = graph.signature
+    profiles = without_added(graph.profiles, signature) if of_source else graph.profiles
     values = values_per_token(graph.layout, signature, graph.ops)
     return {
         "layout": graph.layout,
         "vocab": signature.vocab,
-        "inputs": [asdict(tensor) for tensor in signature.inputs],
+        "inputs": [asdict(tensor) for tensor in signature.source_inputs],
+        "embedding_size": signature.embedding_size,
+        "outputs": [asdict(tensor) for tensor in signature.outputs],
         "kv_inputs": [tensor.name for tensor in signature.kv],
         "layers": [asdict(layer) for layer in graph.ops],
         "kv_bytes_per_token": {name: size * values for name, size in _BYTES_PER_VALUE.items()},
         "limits": asdict(graph.limits),
         "profiles": [asdict(profile) for profile in graph.profiles],
-        "trtexec_flags": trtexec_flags(graph.profiles),
-        "polygraphy_flags": polygraphy_flags(graph.profiles),
+        "trtexec_flags": trtexec_flags(profiles),
+        "polygraphy_flags": polygraphy_flags(profiles),
     }

@@ -18,7 +18,7 @@ _CHOICES = {
     "dtype": get_args(DType),
     "follow": (None, *get_args(Follow)),
 }
-_NOT_PLAIN_FLAGS = ("kv", "batch", "shape_values", "verify", "progress")
+_NOT_PLAIN_FLAGS = ("kv", "batch", "shape_values", "outputs", "verify", "progress")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class BuildOptions:
     follow: Follow | None = None
     encoder_len: int | None = None
     shape_values: ShapeValues | None = None
+    outputs: Sequence[str] = ()
     trust_remote_code: bool = False
     progress: bool = True
 
@@ -44,6 +45,9 @@ class BuildOptions:
             if (given := getattr(self, name)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise ClikartError(f"{name} must be one of {listed}, not {given!r}.")
+        names = self.outputs
+        if not (isinstance(names, list | tuple) and all(isinstance(n, str) and n for n in names)):
+            raise ClikartError(f'outputs must be a list such as ["hidden_states"], not {names!r}.')
         if self.kv is not None and self.batch is not None:
             raise ClikartError("Give the batch size either as batch or in kv, not in both.")
         if not all(isinstance(entry, KVSpecOptions) for entry in self.ranges or ()):
@@ -67,4 +71,4 @@ class BuildOptions:
                 flags += [flag] if value is True else [flag, str(value)]
         for name, points in (self.shape_values or {}).items():
             flags += ["--shape-value", f"{name}={':'.join(map(str, points))}"]
-        return tuple(flags)
+        return (*flags, *(flag for name in self.outputs for flag in ("--outputs", name)))

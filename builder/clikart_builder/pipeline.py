@@ -22,6 +22,7 @@ from clikart_trt.bundle.manifest import Manifest
 from clikart_trt.check import probe
 from clikart_trt.check.answers import at_rows, lengths_of
 from clikart_trt.check.schedule import schedule
+from clikart_trt.check.stand_ins import number_count, with_embeddings
 from clikart_trt.specs import KVSpecOptions, ShapeProfile
 
 _TOKENIZER = "tokenizer"
@@ -95,7 +96,9 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
 def _run_source(analysis: Analysis, tokenizer: Any) -> probe.Probe:
     """Once, for calibration, for the rounding, for the build's own check and for the bundle's."""
     signature, needed = analysis.signature, lengths_of(schedule(analysis, quick=True))
-    tokens = sample_sequences(tokenizer, signature.vocab, needed, analysis.limits.max_seq_len)
+    longest, texts = analysis.limits.max_seq_len, tokenizer if signature.id_count else None
+    tokens = sample_sequences(texts, number_count(signature), needed, longest)
+    tokens[len(needed) - 1] = with_embeddings(signature, tokens[len(needed) - 1])
     answers = oracle_for(analysis.decoder, analysis).run(tokens)
     return probe.Probe(tokens, answers, encoder_noise(signature))
 

@@ -22,6 +22,8 @@ class PackedBatch(NamedTuple):
     logit_rows: np.ndarray
     """`[N]` int32 indices into the tokens, N >= 1."""
     indices: StepIndices
+    embeddings: torch.Tensor | None = None
+    """`[T, hidden]` float32, on the host or the device, if any token comes as one."""
 
 
 class Backend(ABC):
@@ -31,10 +33,11 @@ class Backend(ABC):
     """Whether `warm_up` has anything to do."""
 
     @abstractmethod
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
+    def forward(self, batch: PackedBatch) -> list[torch.Tensor]:
         """Plans and runs the step, on the current stream.
 
-        Returns `[N, vocab]` float32 logits on the cache's device, valid until the next call.
+        Returns the model's outputs, the logits first: each `[N, ...]` float32 on the cache's
+        device, and valid until the next call.
         """
 
     def warm_up(self, batch: PackedBatch, *, largest_only: bool = False) -> None:  # noqa: B027

@@ -12,6 +12,8 @@ from clikart_plugins.cuda.uploads import UploadRing
 from clikart_trt.backends.base import Backend, PackedBatch
 from clikart_trt.backends.cuda_graphs import CudaGraphs
 from clikart_trt.buckets import FREE_TOKENS, SMALLEST_PREFILL, bucket_sizes, round_up
+from clikart_trt.bundle import program as names
+from clikart_trt.bundle.signature import Signature
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 # TensorRT takes addresses that are multiples of 256 bytes, which is 64 int32 values.
 ALIGNED_VALUES = 64
+_INDICES = (names.INPUT_IDS, names.POSITION_IDS, names.LOGIT_ROWS)
 
 
 class Bucket(NamedTuple):
@@ -31,14 +34,28 @@ class Bucket(NamedTuple):
 class StepTensors(NamedTuple):
     """One padded step on the device. A bucket's tensors have the same addresses in every step."""
 
-    input_ids: torch.Tensor
-    """`[T]` int32, as are `position_ids`. Padding is token 0 at position 0."""
-    position_ids: torch.Tensor
-    logit_rows: torch.Tensor
-    """`[N]` int32. Padding is row 0."""
-    logits: torch.Tensor
-    """`[N, vocab]` float32, to be filled."""
+    tensors: dict[str, torch.Tensor]
+    """The program's inputs, and its outputs to be filled, by name."""
     bucket: Bucket
+
+    @property
+    def input_ids(self) -> torch.Tensor:
+        """`[T]` int32, as are `position_ids`. Padding is token 0 at position 0."""
+        return self.tensors[names.INPUT_IDS]
+
+    @property
+    def position_ids(self) -> torch.Tensor:
+        return self.tensors[names.POSITION_IDS]
+
+    @property
+    def logit_rows(self) -> torch.Tensor:
+        """`[N]` int32. Padding is row 0."""
+        return self.tensors[names.LOGIT_ROWS]
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """`[N, vocab]` float32."""
+        return self.tensors[names.LOGITS]
 
 
 class Planned(Protocol):
@@ -52,6 +69,7 @@ class GraphedBackend(Backend):
     CPU, or without `capture`, steps are padded alike and every one calls `run`. `capturable` may
     rule out a bucket after its first run. A step that wants more than `limits.max_rows` logits
     gets the later ones from `run_head`, which by default runs the whole step again.
+    `interface` declares the tensors. Without it they are ids in and `vocab` logits out.
     """
 
     has_buckets = True
@@ -62,7 +80,8 @@ class GraphedBackend(Backend):
         attention: Planned,
         *,
         limits: Limits,
-        vocab: int,
+        vocab: int = 0,
+        interface: names.Interface | None = None,
         device: torch.device | str,
         capture: bool = True,
         capturable: Callable[[Bucket], bool] = lambda bucket: True,
@@ -77,27 +96,37 @@ class GraphedBackend(Backend):
             3 * _aligned(self._most_tokens), dtype=torch.int32, device=device
         )
         self._uploads = UploadRing(self._inputs)
-        self._logits = torch.empty(limits.max_rows, vocab, dtype=torch.float32, device=device)
+        interface = interface or names.Interface.of(Signature.plain(vocab))
+        self._declared, self._outputs = (*interface.inputs, *interface.outputs), interface.names[1]
+        most = {names.TOKENS: self._most_tokens, names.ROWS: limits.max_rows}
+        self._buffers = {
+            tensor.name: torch.zeros(
+                _shape(tensor, most), dtype=getattr(torch, tensor.dtype), device=device
+            )
+            for tensor in self._declared
+            if tensor.name not in _INDICES
+        }
         self._steps = {bucket: self._tensors(bucket) for bucket in self._all_buckets()}
         self.graphs = CudaGraphs(self._inputs.device, enabled=capture)
 
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
+    def forward(self, batch: PackedBatch) -> list[torch.Tensor]:
         starts, wanted = batch.indices.host.cu_seqlens_q, batch.logit_rows
         size = max(len(batch.positions), len(starts) - 1)
         step = self._steps[self._bucket(size, len(wanted), _is_decode(batch))]
         self._ops.plan(batch.indices)
         self._launch(batch, step)
-        most = step.bucket.rows
+        most, outputs = step.bucket.rows, [step.tensors[name] for name in self._outputs]
         if len(wanted) <= most:
-            return step.logits[: len(wanted)]
-        logits = step.logits.new_empty(len(wanted), step.logits.shape[1])
+            return [output[: len(wanted)] for output in outputs]
+        results = [output.new_empty(len(wanted), *output.shape[1:]) for output in outputs]
         for first in range(0, len(wanted), most):
             rows = wanted[first : first + most]
             if first:
-                self._upload(batch._replace(logit_rows=rows), step)
+                self._upload(batch._replace(logit_rows=rows, embeddings=None), step)
                 self._run_head(step)
-            logits[first : first + most] = step.logits[: len(rows)]
-        return logits
+            for result, output in zip(results, outputs, strict=True):
+                result[first : first + most] = output[: len(rows)]
+        return results
 
     def warm_up(self, batch: PackedBatch, *, largest_only: bool = False) -> None:
         decode = _is_decode(batch)
@@ -125,12 +154,12 @@ class GraphedBackend(Backend):
         return decode | {self._bucket(n, rows, False) for n in sizes for rows in (1, n)}
 
     def _tensors(self, bucket: Bucket) -> StepTensors:
-        """The three inputs lie as close as alignment allows, so that one short copy sends them."""
-        tokens, rows, _ = bucket
-        ids, positions, logit_rows = self._inputs[: 3 * _aligned(tokens)].view(3, -1)
-        return StepTensors(
-            ids[:tokens], positions[:tokens], logit_rows[:rows], self._logits[:rows], bucket
-        )
+        """The indices lie as close as alignment allows, so that one short copy sends them."""
+        indices = self._inputs[: 3 * _aligned(bucket.tokens)].view(3, -1)
+        buffers = self._buffers | dict(zip(_INDICES, indices, strict=True))
+        sizes = {names.TOKENS: bucket.tokens, names.ROWS: bucket.rows}
+        tensors = {t.name: buffers[t.name][: _shape(t, sizes)[0]] for t in self._declared}
+        return StepTensors(tensors, bucket)
 
     def _upload(self, batch: PackedBatch, step: StepTensors) -> None:
         tokens, size = len(batch.positions), 3 * _aligned(step.bucket.tokens)
@@ -143,7 +172,17 @@ class GraphedBackend(Backend):
         staged[2, : len(rows)] = rows
         self._uploads.send((0, size))
         if batch.input_ids.is_cuda:
-            step.input_ids[:tokens].copy_(batch.input_ids)
+            self._inputs[:tokens].copy_(batch.input_ids)
+        if (embeddings := batch.embeddings) is not None:
+            # Rows that no token reads keep earlier embeddings, which are as good as any padding.
+            target = step.tensors[names.EMBEDDINGS][:tokens]
+            if target.is_cuda and embeddings.is_cpu:  # Unpinned, it would wait for the last step.
+                embeddings = embeddings.pin_memory()
+            target.copy_(embeddings, non_blocking=True)
+
+
+def _shape(tensor: names.Declared, sizes: dict[str, int]) -> list[int]:
+    return [sizes[dim] if isinstance(dim, str) else dim for dim in tensor.dims]
 
 
 def _is_decode(batch: PackedBatch) -> bool:

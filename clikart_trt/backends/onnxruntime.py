@@ -15,7 +15,7 @@ import torch
 
 from clikart_trt.backends.base import Backend, PackedBatch
 from clikart_trt.backends.program import ProgramLoop, Tensors, load_stages
-from clikart_trt.bundle.program import INPUT_IDS, LOGIT_ROWS, LOGITS, POSITION_IDS
+from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, LOGIT_ROWS, POSITION_IDS
 
 if TYPE_CHECKING:
     from clikart_plugins.ops.executors import Executors
@@ -115,15 +115,19 @@ class OnnxRuntimeBackend(Backend):
             lambda name, shape, dtype: torch.empty(shape, dtype=dtype),
         )
         self._loop = ProgramLoop(stages, program.outputs)
-        self._executors = executors
+        self._executors, self._outputs = executors, program.outputs
+        manifest = bundle.manifest
+        self._unread = torch.zeros(manifest.limits.max_tokens, manifest.signature.embedding_size)
 
     @_no_spinning_torch_threads()
-    def forward(self, batch: PackedBatch) -> torch.Tensor:
+    def forward(self, batch: PackedBatch) -> list[torch.Tensor]:
         self._executors.plan(batch.indices)
+        given = batch.embeddings
         tensors = {
             INPUT_IDS: batch.input_ids,
+            EMBEDDINGS: self._unread[: len(batch.positions)] if given is None else given,
             POSITION_IDS: torch.from_numpy(batch.positions),
             LOGIT_ROWS: torch.from_numpy(batch.logit_rows),
         }
         self._loop.run(tensors)
-        return tensors[LOGITS]
+        return [tensors[name] for name in self._outputs]

@@ -13,7 +13,7 @@ from clikart_plugins.ops import AnyOp
 from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.state import LayerSpec, Spec
 from clikart_plugins.tensorrt.inputs import engine_inputs
-from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, Program
+from clikart_trt.bundle.program import Interface, Program
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
 
@@ -164,7 +164,10 @@ def make_program(
     if layout == "concat":
         presents = (tensor.present for tensor in signature.inputs if tensor.present)
         inputs = tuple(tensor.name for tensor in signature.inputs)
-        return Program(inputs, (signature.logits, *presents), tuple(files))
+        outputs = tuple(tensor.name for tensor in signature.outputs)
+        return Program(inputs, (*outputs, *presents), tuple(files))
+    interface = Interface.of(signature)
     if len(files) == 1:
-        return Program((*PACKED_INPUTS, *engine_inputs(ops, layout)), (LOGITS,), tuple(files))
-    return Program.in_pieces(files, ops)
+        inputs, outputs = interface.names
+        return Program((*inputs, *engine_inputs(ops, layout)), outputs, tuple(files))
+    return Program.in_pieces(files, ops, interface)

@@ -1,6 +1,6 @@
 """What each input and output of a decoder with past and present tensors means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
 
@@ -9,6 +9,7 @@ from clikart_trt.specs import ShapeProfile
 
 Role = Literal[
     "ids",  # [batch, new]
+    "embeddings",  # [batch, new, hidden]. Beside ids, they stand where an id is negative.
     "positions",  # [batch, new], or [new]
     "mask",  # [batch, total], 1 where a token is real
     "pair_mask",  # [batch, 1, new, total]: true where seen if bool, else added to the scores
@@ -72,16 +73,62 @@ class EncoderSignature:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Output:
+    name: str
+    shape: tuple[int, ...]
+    """Of one token's part: the output is `[batch, new, *shape]`."""
+    inner: bool = False
+    """The source computes it, but does not list it among its outputs."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Signature:
     inputs: tuple[Input, ...]
-    logits: str
-    """The name of the output `[batch, new, vocab]`."""
+    logits: str | None
+    """The name of the output `[batch, new, vocab]`. None for a model with no vocabulary."""
     vocab: int
+    further: tuple[Output, ...] = ()
+    """The other outputs that are kept."""
+    table_rows: int | None = field(default=None, compare=False)
+    """Of the embedding table, where that is known. Format 1 does not have it."""
     capacity: int | None = None
     """The size of "total", where the file fixes the length of a static cache."""
 
+    @classmethod
+    def plain(cls, vocab: int) -> "Signature":
+        """Of a model that was not built from a file: ids in and logits out."""
+        return cls(inputs=(), logits="logits", vocab=vocab)
+
     def having(self, *roles: Role) -> list[Input]:
         return [tensor for tensor in self.inputs if tensor.role in roles]
+
+    @property
+    def tokens(self) -> Input:
+        """The ids, or else the embeddings. Its first dimensions are the batch and new tokens."""
+        return (self.having("ids") or self.having("embeddings"))[0]
+
+    @property
+    def embedding_size(self) -> int:
+        """0 if the model takes no embeddings."""
+        return next((int(tensor.dims[2]) for tensor in self.having("embeddings")), 0)
+
+    @property
+    def id_count(self) -> int:
+        """How many token ids there are. 0 if the model takes none."""
+        if self.embedding_size and not self.having("ids"):
+            return 0
+        return self.table_rows or self.vocab
+
+    @property
+    def source_inputs(self) -> list[Input]:
+        """Without the embeddings that a build adds beside a checkpoint's ids."""
+        return [t for t in self.inputs if t.role != "embeddings" or not self.id_count]
+
+    @property
+    def outputs(self) -> list[Output]:
+        """All that a step gives for a token, the logits first."""
+        logits = [Output(name=self.logits, shape=(self.vocab,))] if self.logits else []
+        return [*logits, *self.further]
 
     @property
     def kv(self) -> list[Input]:

@@ -17,6 +17,7 @@ from clikart_trt.cache.encoder import EncoderInput, EncoderInputs
 from clikart_trt.cache.host.digests import root_digest
 from clikart_trt.cache.host.sequences import Pending, Sequences
 from clikart_trt.cache.snapshot import FP8, Past, Snapshot
+from clikart_trt.tokens import Tokens
 
 if TYPE_CHECKING:
     from transformers import DynamicCache
@@ -66,7 +67,8 @@ class Cache(ABC):
         encoder: EncoderOutputs | None = None,
     ) -> int:
         """A new handle. The sequence starts with the longest cached prefix of `prompt` that leaves
-        a token to compute, so feed it `prompt[cache.length(handle):]`.
+        a token to compute, so feed it `prompt[cache.length(handle):]`. It may hold embeddings, as
+        the tokens of `Runtime.step` do.
 
         Only sequences with the same `salt` and `encoder` reuse one another's keys.
         """
@@ -119,7 +121,7 @@ class Cache(ABC):
         return self._pending.step.token_places()[1].astype(np.int32)
 
     @abstractmethod
-    def commit(self, token_ids: Ints | None = None) -> None:
+    def commit(self, token_ids: Ints | Tokens | None = None) -> None:
         """Records that the pending step ran, which makes the blocks that it filled reusable."""
 
     @abstractmethod
@@ -172,6 +174,7 @@ class Cache(ABC):
         """A new sequence from transformers' cache of one sequence. With its `token_ids`, other
         prompts may reuse it."""
         ids = None if token_ids is None else self._sequences.checked_prompt(token_ids)
+        ids = None if isinstance(ids, Tokens) else ids  # A snapshot names no embeddings.
         snapshot = Snapshot.from_past_key_values(
             past, self._attention_only(), ids, root_digest(salt)
         )

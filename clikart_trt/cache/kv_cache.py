@@ -42,6 +42,7 @@ from clikart_trt.cache.snapshot import (
     StateSnapshot,
     fp8_scale,
 )
+from clikart_trt.tokens import Tokens
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, FP8)
 
@@ -282,7 +283,7 @@ class KVCache(Cache):
     def fits(self, handles: Ints, counts: Ints) -> bool:
         return self._allocator.propose(self._sequences.step(handles, counts)).fits
 
-    def commit(self, token_ids: Ints | None = None) -> None:
+    def commit(self, token_ids: Ints | Tokens | None = None) -> None:
         pending = self._pending
         if not pending:
             return

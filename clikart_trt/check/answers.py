@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from math import prod
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+
+from clikart_trt.check.stand_ins import as_tokens
 
 if TYPE_CHECKING:
     import torch
 
+    from clikart_trt.bundle.signature import Signature
     from clikart_trt.cache import Cache
     from clikart_trt.check.schedule import Round
 
 BANNED = 1e4
 Sequences = Sequence[Sequence[int]]
+"""Token ids, or numbers for which `stand_ins` has embeddings."""
 EncoderInputs = Mapping[str, np.ndarray]
 """An encoder-decoder's cross-attention and encoder inputs by name, for a batch of one."""
 
@@ -23,42 +28,72 @@ class Answer(NamedTuple):
     """A model's results for one sequence, in float32."""
 
     logits: np.ndarray
-    """`[n, vocab]`."""
+    """`[n, vocab]`. For a model with no vocabulary, its first output."""
     keys: list[np.ndarray]
     """Per attention layer, `[kv_heads, n, size]`, at the model's own sizes."""
     values: list[np.ndarray]
+    further: Sequence[np.ndarray] = ()
+    """The other outputs, each flattened to `[n, width]`."""
+
+    @property
+    def outputs(self) -> list[np.ndarray]:
+        return [self.logits, *self.further]
+
+    def with_outputs(self, outputs: Sequence[np.ndarray]) -> Answer:
+        first, *further = (array.reshape(len(array), prod(array.shape[1:])) for array in outputs)
+        return self._replace(logits=first, further=further)
+
+    def at(self, rows: slice | list[int]) -> Answer:
+        """With the outputs of only these tokens."""
+        return self.with_outputs([array[rows] for array in self.outputs])
+
+    @classmethod
+    def of(
+        cls, outputs: Sequence[np.ndarray], keys: list[np.ndarray], values: list[np.ndarray]
+    ) -> Answer:
+        return cls(outputs[0], keys, values).with_outputs(outputs)
 
 
 class Stepper(Protocol):
     cache: Cache
+    signature: Signature
 
     def step(
-        self, handles: Sequence[int], tokens: Sequences, logits: Literal["last", "all"]
-    ) -> torch.Tensor: ...
+        self,
+        handles: Sequence[int],
+        tokens: Sequence[Any],
+        logits: Literal["last", "all"],
+        *,
+        outputs: Sequence[str],
+    ) -> dict[str, torch.Tensor]: ...
 
 
 def run_rounds(
     runtime: Stepper, rounds: Sequence[Round], tokens: Sequences, encoder: EncoderInputs
 ) -> list[Answer]:
-    """Each sequence's logits at the rounds' rows, and the latest keys and values of its cache."""
+    """Each sequence's outputs at the rounds' rows, and the latest keys and values of its cache."""
     cache, handles = runtime.cache, []
-    logits: list[list[np.ndarray]] = [[] for _ in lengths_of(rounds)]
+    signature = runtime.signature
+    given: list[list[tuple[np.ndarray, ...]]] = [[] for _ in lengths_of(rounds)]
     try:
-        for _ in logits:
+        for _ in given:
             handles.append(cache.add_sequence(encoder=encoder))
         for step in rounds:
             found = runtime.step(
                 [handles[span.sequence] for span in step.chunks],
-                [tokens[span.sequence][span.start : span.stop] for span in step.chunks],
+                [as_tokens(signature, tokens[s.sequence][s.start : s.stop]) for s in step.chunks],
                 "all" if step.all_logits else "last",
+                outputs=[tensor.name for tensor in signature.outputs],
             )
-            for (span, _), row in zip(step.rows(), found.cpu().numpy(), strict=True):
-                logits[span.sequence].append(row)
+            arrays = [tensor.cpu().numpy() for tensor in found.values()]
+            for (span, _), *row in zip(step.rows(), *arrays, strict=True):
+                given[span.sequence].append(tuple(row))
         answers = []
-        for handle, rows in zip(handles, logits, strict=True):
+        for handle, rows in zip(handles, given, strict=True):
             layers = [layer.read() for layer in cache.snapshot(handle).attention_layers.values()]
             keys, values = ([pair[part].numpy() for pair in layers] for part in (0, 1))
-            answers.append(Answer(np.array(rows), keys, values))
+            outputs = [np.array([row[i] for row in rows]) for i in range(len(signature.outputs))]
+            answers.append(Answer.of(outputs, keys, values))
         return answers
     finally:
         for handle in handles:
@@ -75,10 +110,9 @@ def at_rows(answers: Sequence[Answer], rounds: Sequence[Round]) -> list[Answer]:
     """Whole answers, cut to what `run_rounds` gives."""
     rows = [(span.sequence, position) for step in rounds for span, position in step.rows()]
     return [
-        Answer(
-            answer.logits[[position for own, position in rows if own == sequence]],
-            [keys[:, :length] for keys in answer.keys],
-            [values[:, :length] for values in answer.values],
+        answer.at([position for own, position in rows if own == sequence])._replace(
+            keys=[keys[:, :length] for keys in answer.keys],
+            values=[values[:, :length] for values in answer.values],
         )
         for sequence, (answer, length) in enumerate(zip(answers, lengths_of(rounds), strict=False))
     ]
@@ -86,6 +120,17 @@ def at_rows(answers: Sequence[Answer], rounds: Sequence[Round]) -> list[Answer]:
 
 def all_logits(answers: Sequence[Answer]) -> np.ndarray:
     return np.concatenate([answer.logits for answer in answers if len(answer.logits)])
+
+
+def all_outputs(answers: Sequence[Answer]) -> list[np.ndarray]:
+    given = (answer.outputs for answer in answers if len(answer.logits))
+    return [np.concatenate(parts) for parts in zip(*given, strict=True)]
+
+
+def token_errors(got: Sequence[Answer], expected: Sequence[Answer]) -> np.ndarray:
+    """Each token's `row_errors` in its worst output. Each output has its own scale."""
+    pairs = zip(all_outputs(got), all_outputs(expected), strict=True)
+    return np.max([row_errors(*pair) for pair in pairs], axis=0)
 
 
 def row_errors(got: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ def check_once(
             got = list(
                 map(thinned, answers.run_rounds(runtime, rounds, probe.tokens, probe.encoder))
             )
-        errors = answers.row_errors(answers.all_logits(got), answers.all_logits(expected))
+        errors = answers.token_errors(got, expected)
         cases = [
             rows for rows in rows_by_case(rounds, manifest).values() if len(rows) >= FEWEST_ROWS
         ]

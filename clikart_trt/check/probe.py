@@ -35,7 +35,10 @@ class Probe(NamedTuple):
         return cls(
             [arrays[f"tokens.{i}"].tolist() for i in indices],
             [
-                Answer(arrays[f"logits.{i}"], [*arrays[f"keys.{i}"]], [*arrays[f"values.{i}"]])
+                Answer(
+                    arrays[f"logits.{i}"],
+                    *([*arrays[f"{part}.{i}"]] for part in ("keys", "values", "further")),
+                )
                 for i in indices
             ],
             {n.removeprefix("encoder."): a for n, a in arrays.items() if n.startswith("encoder.")},
@@ -43,7 +46,7 @@ class Probe(NamedTuple):
 
 
 def thinned(answer: Answer) -> Answer:
-    """Evenly spaced logits, and of each layer's keys and values `[1, n, KEY_COLUMNS]`."""
+    """Evenly spaced columns of each output. Keys and values become `[1, n, KEY_COLUMNS]`."""
 
     def columns(array: np.ndarray, count: int) -> np.ndarray:
         return array[..., np.linspace(0, array.shape[-1] - 1, count).astype(int)]
@@ -52,4 +55,4 @@ def thinned(answer: Answer) -> Answer:
         [columns(np.concatenate(layer, axis=-1)[None], KEY_COLUMNS) for layer in part]
         for part in (answer.keys, answer.values)
     )
-    return Answer(columns(answer.logits, LOGIT_COLUMNS), keys, values)
+    return Answer.of([columns(array, LOGIT_COLUMNS) for array in answer.outputs], keys, values)

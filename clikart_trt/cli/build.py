@@ -34,6 +34,7 @@ def build(
         list[str] | None,
         typer.Option(metavar="NAME=MIN:OPT:MAX", help="The values of an input that sets a shape."),
     ] = None,
+    outputs: options.Outputs = None,
     trust_remote_code: options.TrustRemoteCode = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -61,6 +62,7 @@ def build(
         follow=follow,
         encoder_len=encoder_len,
         shape_values=shape_values or None,
+        outputs=options.output_names(outputs),
         trust_remote_code=trust_remote_code,
         progress=not quiet,
     )

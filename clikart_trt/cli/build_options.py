@@ -31,10 +31,20 @@ Follow = Annotated[
 EncoderLen = Annotated[
     int | None, typer.Option(metavar="N", help="An encoder-decoder's longest encoder input.")
 ]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="A further output to keep, such as hidden_states. Repeatable."
+    ),
+]
 TrustRemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run code and load pickles that come with the model."),
 ]
+
+
+def output_names(given: list[str] | None) -> list[str]:
+    return [name for text in given or () for name in text.split(",")]
 
 
 def kv_options(batches: list[int] | None, past_lens: list[str] | None) -> dict[str, Any]:

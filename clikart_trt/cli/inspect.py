@@ -28,6 +28,7 @@ def inspect(
     layout: options.LayoutOption = None,
     follow: options.Follow = None,
     encoder_len: options.EncoderLen = None,
+    outputs: options.Outputs = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Show the KV inputs, layers and profiles of a model or a bundle, and a bundle's cost.
@@ -48,6 +49,7 @@ def inspect(
         layout=layout,
         follow=follow,
         encoder_len=encoder_len,
+        outputs=options.output_names(outputs) or None,
         trust_remote_code=trust_remote_code,
     )
     if as_json:
@@ -85,7 +87,11 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
     limits, sizes = facts["limits"], facts["kv_bytes_per_token"]
     full = sizes["16-bit"] * limits["max_sequences"] * limits["max_seq_len"]
     yield f"Source:  {facts['source']}"
-    yield f"Layout:  {facts['layout']}, with a vocabulary of {facts['vocab']:,}"
+    vocab = f"a vocabulary of {facts['vocab']:,}" if facts["vocab"] else "no vocabulary"
+    yield f"Layout:  {facts['layout']}, with {vocab}"
+    if size := facts["embedding_size"]:
+        yield f"Takes:   embeddings of size {size:,}"
+    yield "Outputs: " + ", ".join(f"{t['name']} {list(t['shape'])}" for t in facts["outputs"])
     yield (
         f"Range:   {limits['max_sequences']} sequences of up to {limits['max_seq_len']:,} tokens, "
         f"{limits['max_tokens']:,} new tokens a step"

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.caller import Caller
+from clikart_trt.generation.embeddings import checked_tokens, require_generative
 from clikart_trt.generation.loop import longest_sequence
 from clikart_trt.generation.params import RequestError, SamplingParams
 from clikart_trt.generation.prompts import Prompt, PromptEncoder, is_chat
 from clikart_trt.generation.request import Completion, Delta, Request, Sample
 from clikart_trt.runner import Runner
+from clikart_trt.tokens import Tokens, has_embeddings, ids_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,7 +48,7 @@ class LanguageModel(Runner):
         """Made once for each tokenizer, and shared by the engines."""
         made_for, encoder = self._prompt_encoder
         if encoder is None or made_for is not self.tokenizer:
-            encoder = PromptEncoder(self.tokenizer, self.vocab)
+            encoder = PromptEncoder(self.tokenizer, self.id_count)
             self._prompt_encoder = self.tokenizer, encoder
         return encoder
 
@@ -71,6 +73,7 @@ class Engine:
     ) -> None:
         if speculate < 0 or (max_step_tokens is not None and max_step_tokens < 1):
             raise ClikartError("speculate must be at least 0, and max_step_tokens at least 1.")
+        require_generative(runtime)
         self.runtime, self._speculate = runtime, speculate
         most = runtime.limits.max_tokens
         budget = min(max_step_tokens or most, most)
@@ -121,7 +124,9 @@ class Engine:
         if self.vocabulary is None:
             defaults.pop("stop", None)
         params = params.with_defaults(defaults)
-        ids = self._prompts.encode(prompt)
+        mixed = has_embeddings(prompt)
+        tokens = checked_tokens(prompt, runtime) if mixed else self._prompts.encode(prompt)
+        ids = ids_of(tokens)
         if len(ids) > self.max_length:
             by_profile = self.max_length == runtime.cache.max_seq_len
             fix = "build with a larger --past-len" if by_profile else "give the cache more memory"
@@ -140,11 +145,12 @@ class Engine:
         listed = ids.tolist()
         return Request(
             prompt=ids,
+            embedded=tokens if isinstance(tokens, Tokens) else None,
             params=params,
             seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
             limit=min(len(ids) + (params.max_tokens or self.max_length), self.max_length + 1),
             stop_tokens=frozenset((*params.stop_token_ids, *eos)),
-            context=[] if is_chat(prompt) else listed,
+            context=[] if is_chat(prompt) else ids[ids >= 0].tolist() if mixed else listed,
             stream=stream,
             speculate=self._speculate,
             cache_options={"salt": salt} | ({"encoder": encoder} if encoder else {}),

@@ -143,7 +143,8 @@ class Loop:
         for entry, start, tokens in schedule.written:
             sampler.write(entry, start, tokens)
         ids = sampler.read(schedule.token_entries, step.positions)
-        logits = step.run(ids, rows if len(rows) else np.zeros(1, np.int32))
+        embeddings = None if schedule.embedded is None else schedule.embedded.dense()
+        logits = step.run(ids, rows if len(rows) else np.zeros(1, np.int32), embeddings)[0]
         flight, expected = None, schedule.expected
         if len(rows):
             flight = _Flight(expected, sampler.sample(logits, expected.entries, expected.positions))

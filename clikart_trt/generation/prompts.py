@@ -14,21 +14,25 @@ import torch
 from clikart_trt.generation.chat.template import ChatTemplate
 from clikart_trt.generation.params import RequestError
 from clikart_trt.generation.vocabulary import Vocabulary
+from clikart_trt.tokens import is_float_array
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = str | Sequence[int] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Prompt = str | Mapping[str, Any] | Sequence[Any] | np.ndarray | torch.Tensor
+"""Text, chat messages, token ids, embeddings, or a list that mixes ids and embeddings."""
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
     """A list of prompts, from that or from a single one."""
+    if is_float_array(prompts):
+        return list(prompts) if prompts.ndim == 3 else [prompts]
     if isinstance(prompts, torch.Tensor):
         prompts = prompts.tolist()
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     items = list(prompts)
-    return [items] if items and isinstance(items[0], Integral | Mapping) else items
+    return [items] if any(isinstance(item, Integral | Mapping) for item in items) else items
 
 
 def checked_token_ids(tokens: Any, vocab: int) -> np.ndarray:

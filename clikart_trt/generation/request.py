@@ -13,6 +13,7 @@ from clikart_trt.generation.text import TextStream
 if TYPE_CHECKING:
     from clikart_trt.generation.params import SamplingParams
     from clikart_trt.generation.vocabulary import Vocabulary
+    from clikart_trt.tokens import Tokens
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 NOT_A_NUMBER = -1
@@ -31,6 +32,7 @@ class Completion:
     index: int
     """Which of the request's `n` samples this is."""
     prompt_token_ids: list[int] = field(repr=False)
+    """-1 stands for an embedding."""
     text: str = ""
     """Empty if the bundle has no tokenizer."""
     token_ids: list[int] = field(default_factory=list)
@@ -69,6 +71,8 @@ class Request:
     cache_options: dict[str, Any]
     """For `add_sequence`."""
     completions: list[Completion]
+    embedded: Tokens | None = None
+    """The prompt with its embeddings, if it has any."""
     error: ClikartError | None = None
 
     @property

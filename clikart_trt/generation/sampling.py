@@ -116,8 +116,11 @@ class Sampler:
         history = self._tokens[self._upload(entries[rows]), : positions.max()].long()
         columns = torch.arange(history.shape[1], device=self._device)
         earlier = columns < self._upload(positions)[:, None]
-        # Only tokens of the history change. Columns past a row's end repeat its first token.
-        history = torch.where(earlier, history, history[:, :1])
+        earlier &= history >= 0  # An embedding is no token of the vocabulary.
+        # Only tokens of the history change. Other columns repeat one of them, if there is one.
+        filler = history.where(earlier, -1).amax(1, keepdim=True)
+        history = history.where(earlier, filler.clamp(min=0))
+        repetition = repetition.where(filler >= 0, 1)
         generated = (earlier & (columns >= prompt_length)).float()
         scores = logits.index_select(0, at)
         counts = torch.zeros_like(scores).scatter_add_(1, history, generated).gather(1, history)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.cache import CacheFullError
 from clikart_trt.generation.request import NOT_A_NUMBER, Request, Sample
 from clikart_trt.generation.speculation import accepted, propose
+from clikart_trt.tokens import AnyTokens, Tokens, join
 
 if TYPE_CHECKING:
     from clikart_trt.cache import Cache
@@ -47,6 +49,8 @@ class Schedule(NamedTuple):
     admitted: list[tuple[int, Sample]]
     written: list[tuple[int, int, np.ndarray]]
     """Entry, start and ids of each run of tokens that the device does not have yet."""
+    embedded: Tokens | None
+    """The step's tokens, if any is an embedding. The others' ids are not filled in."""
 
 
 Arrival = tuple[Sample, list[int], list[int]]
@@ -92,7 +96,10 @@ class Scheduler:
         self._noticed[NOT_A_NUMBER] = 1
         self._drafting = 0
         """Running samples that speculate."""
+        self._embedding = 0
+        """Running samples whose prompts have embeddings."""
         self._last_fed = (self._running, self._running)
+        self._last_embedded: Tokens | None = None
 
     @property
     def running(self) -> int:
@@ -150,7 +157,10 @@ class Scheduler:
                 owners = token_entries[rows]
                 expected = Expected(owners, self._handle[owners], ahead[rows], drafted is not None)
             rows = rows.astype(np.int32)
-            return Schedule(step, entries, counts, token_entries, rows, expected, admitted, written)
+            embedded = self._embedded(entries, counts) if self._embedding else None
+            return Schedule(
+                step, entries, counts, token_entries, rows, expected, admitted, written, embedded
+            )
         if self._waiting and self._refused and not len(self._running):
             full = ClikartError("The cache has no room: sequences added to it directly hold it.")
             self._refusals.append((self._waiting[0].request, full))
@@ -164,14 +174,28 @@ class Scheduler:
     def requests(self, schedule: Schedule) -> list[Request]:
         return [self._samples[entry].request for entry in schedule.entries.tolist()]
 
-    def token_ids(self) -> np.ndarray:
+    def token_ids(self) -> AnyTokens:
         """`[T]`: what the last step was fed. Right once the step before it has been received."""
-        return self._tokens[self._last_fed]
+        ids = self._tokens[self._last_fed]
+        return ids if self._last_embedded is None else replace(self._last_embedded, ids=ids)
+
+    def _embedded(self, entries: np.ndarray, counts: np.ndarray) -> Tokens | None:
+        if not (self._tokens[entries, self._fed[entries]] < 0).any() and counts.max() == 1:
+            return None
+        parts: list[AnyTokens] = []
+        for entry, count in zip(entries.tolist(), counts.tolist(), strict=True):
+            prompt, fed = self._samples[entry].request.embedded, self._fed[entry]
+            given = prompt[fed : fed + count] if prompt and fed < len(prompt) else ()
+            parts += [given] if isinstance(given, Tokens) else []
+            parts.append(np.zeros(count - len(given), np.int32))
+        tokens = join(parts)
+        return tokens if isinstance(tokens, Tokens) and len(tokens.embeddings) else None
 
     def advance(self, schedule: Schedule) -> None:
         """Notes a launched step. A sequence that it took to its end has one more token coming."""
         entries = schedule.entries
         self._last_fed = (schedule.token_entries, schedule.step.positions)
+        self._last_embedded = schedule.embedded
         fed, known = self._fed[entries] + schedule.counts, self._known[entries]
         self._fed[entries], self._known[entries] = fed, known + (fed >= known)
         for sample in self._leaders[::-1]:
@@ -251,6 +275,7 @@ class Scheduler:
     def _count(self, request: Request, change: int) -> None:
         self._noticed[list(request.stop_tokens)] += change
         self._drafting += change * bool(request.speculate)
+        self._embedding += change * bool(request.embedded)
 
     def _continue(self) -> tuple[np.ndarray, np.ndarray]:
         """One token for each running sequence, and the rest of the budget to the oldest prompts."""
@@ -324,7 +349,10 @@ class Scheduler:
         cache, length = self._cache, len(sample.tokens)
         leader = sample.leader.entry if sample.leader and not sample.started else None
         if leader is None or not cache.can_fork or self._fed[leader] != length:
-            return cache.add_sequence(sample.tokens, **sample.request.cache_options)
+            tokens: Any = sample.tokens
+            if prompt := sample.request.embedded:
+                tokens = join([prompt, tokens[len(prompt) :]])
+            return cache.add_sequence(tokens, **sample.request.cache_options)
         handle = cache.fork(int(self._handle[leader]))
         self._rewind(handle, length - 1)  # the last token is fed again, for its logits
         return handle

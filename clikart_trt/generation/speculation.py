@@ -15,7 +15,8 @@ def propose(tokens: np.ndarray, most: int) -> np.ndarray:
         if len(ends) and back + 1 >= SHORTEST_MATCH:
             start = ends[-1] + 1
     # Where the match is nearer than `most`, the text is in a loop, and the guess goes round it.
-    return tokens[:0] if start is None else np.resize(tokens[start : start + most], most)
+    draft = tokens[:0] if start is None else np.resize(tokens[start : start + most], most)
+    return draft[np.minimum.accumulate(draft) >= 0]  # It ends before an embedding.
 
 
 def accepted(entries: np.ndarray, sampled: np.ndarray, drafted: np.ndarray) -> np.ndarray:

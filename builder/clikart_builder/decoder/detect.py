@@ -1,15 +1,17 @@
 """Finds what each input of a decoder is for, from where its content flows."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from clikart_builder.decoder.token_ids import find_ids
+from clikart_builder.decoder.outputs import choose_outputs
+from clikart_builder.decoder.token_ids import APPENDS, find_tokens, weight_sizes
 from clikart_builder.graph.edit import (
     BOOL,
-    FLOAT,
     MOVERS,
     PRODUCTS,
     ancestors,
@@ -23,9 +25,7 @@ from clikart_builder.graph.trace import StepSize, Trace, TraceError, Tracer
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle.signature import Dim, Input, Role, Signature
 
-_APPENDS = frozenset({"Concat", "ScatterElements", "ScatterND", "TensorScatter"})
 _LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
-_SAMPLERS = frozenset({"LogSoftmax", "ReduceMax", "Softmax", "TopK"})
 _KEEP_POSITIONS = MOVERS | _LOOKUPS | {"Add", "Clip", "Div", "Einsum", "MatMul", "Mul", "Sub"}
 
 
@@ -54,14 +54,14 @@ def cache_path(past: ir.Value, from_tokens: set[ir.Value]) -> CachePath | None:
     def carries(node: ir.Node) -> bool:
         if node.op_type in ("Mul", "Div"):
             return all(v in reached or v not in from_tokens for v in node.inputs)
-        return node.op_type in MOVERS or node.op_type in _APPENDS
+        return node.op_type in MOVERS or node.op_type in APPENDS
 
     for node, _ in follow(past, carries):
         if node.op_type in PRODUCTS and node not in products:
             products.append(node)
         elif carries(node):
             fresh = [v for v in reads(node) if v in from_tokens and v not in reached]
-            if append is None and node.op_type in _APPENDS and fresh:
+            if append is None and node.op_type in APPENDS and fresh:
                 append, new = node, fresh[-1]
             reached.update(node.outputs)
             present = present or next((v for v in node.outputs if v.is_graph_output()), None)
@@ -87,12 +87,18 @@ def _made_by(value: ir.Value, op_types: frozenset[str]) -> bool:
     return node is not None and node.op_type in op_types
 
 
-def detect(model: ir.Model) -> Signature:
+def detect(
+    model: ir.Model,
+    outputs: Sequence[str] = (),
+    inner: Sequence[str] = (),
+    added: str | None = None,
+) -> Signature:
+    """`outputs` are to be kept. `inner` and `added` are the outputs and input of `open_inner`."""
     graph = model.graph
     for value in graph.inputs:
         if value.shape is None or value.dtype is None:
             raise ClikartError(f"The input {value.name!r} has no tensor type or no shape.")
-    ids = find_ids(graph)
+    ids, table_rows = find_tokens(graph, added)
     from_tokens = dependents(graph, [ids], shapes=False)
     paths = [path for value in graph.inputs if (path := cache_path(value, from_tokens))]
     if not any(path.append for path in paths):
@@ -101,9 +107,8 @@ def detect(model: ir.Model) -> Signature:
             "an output extends. Export it with its past (in optimum, the task "
             "text-generation-with-past), or give the Hugging Face model itself."
         )
-    logits = _find_logits(graph, paths)
     found = _kv_inputs(graph, paths)
-    found[ids] = _input(ids, "ids", ("batch", "new"))
+    found |= {v: _token_input(v) for v in graph.inputs if v is ids or v.name == added}
     for value in graph.inputs:
         if value not in found:
             found[value] = _other_input(value, ids, paths)
@@ -117,24 +122,32 @@ def detect(model: ir.Model) -> Signature:
                 "decoder has one such input. Export the model without the extra ones."
             )
     inputs = tuple(found[value] for value in graph.inputs)
-    signature = Signature(inputs=inputs, logits=name_of(logits), vocab=0, capacity=_capacity(paths))
-    return _measure(model, signature, paths, logits)
+    signature = Signature(
+        inputs=inputs, logits=None, vocab=0, table_rows=table_rows, capacity=_capacity(paths)
+    )
+    signature, traced = _measure(model, signature, paths)
+    states = {tensor.present for tensor in signature.inputs}
+    candidates = [value for value in graph.outputs if value.name not in states]
+    signature, many = choose_outputs(signature, candidates, traced, from_tokens, outputs, inner)
+    return _with_single_axes(signature, many)
 
 
-def _find_logits(graph: ir.Graph, paths: list[CachePath]) -> ir.Value:
-    """The deepest float output that is no part of the cache, and no probability."""
-    order = {value: index for index, node in enumerate(graph) for value in node.outputs}
-    last = max(order[path.products[0].outputs[0]] for path in paths)
-    presents = {path.present for path in paths}
-    candidates = [
-        value
-        for value in graph.outputs
-        if value not in presents and order.get(value, 0) > last and len(value.shape or "...") < 4
-        if value.dtype in (FLOAT, None)
-    ]
-    if not candidates:
-        raise ClikartError("The model has no logits output. Export it with its language head.")
-    return max(candidates, key=lambda v: (not _made_by(v, _SAMPLERS), len(ancestors([v]))))
+def _token_input(value: ir.Value) -> Input:
+    assert value.shape is not None
+    if len(value.shape) == 2:
+        return _input(value, "ids", ("batch", "new"))
+    return _input(value, "embeddings", ("batch", "new", _embedding_size(value)))
+
+
+def _embedding_size(value: ir.Value) -> int:
+    """Where the file leaves it symbolic, the first weight that meets the embeddings has it."""
+    assert value.shape is not None
+    if isinstance(size := value.shape[2], int):
+        return size
+    for node, slot in follow(value, lambda node: node.op_type not in PRODUCTS):
+        if node.op_type in ("MatMul", "Gemm") and slot == 0 and (sizes := weight_sizes(node)):
+            return sizes[0]
+    raise ClikartError(f"The embeddings {value.name!r} have no fixed size. Export them with one.")
 
 
 def _input(value: ir.Value, role: Role, dims: tuple[Dim, ...]) -> Input:
@@ -216,7 +229,7 @@ def _other_input(value: ir.Value, ids: ir.Value, paths: list[CachePath]) -> Inpu
             return _input(value, "past_length", ("batch",))
         return _input(value, "positions", ("new",))
     if rank == 2:
-        if integer and (_is_position(value) or (not masked and value.shape == ids.shape)):
+        if integer and (_is_position(value) or (not masked and value.shape == ids.shape[:2])):
             return _input(value, "positions", ("batch", "new"))
         if masked and not any(path.append for path in masked):
             return _input(value, "encoder_mask", ("batch", "encoder"))
@@ -254,14 +267,15 @@ def _is_position(value: ir.Value) -> bool:
 
 
 def _measure(
-    model: ir.Model, signature: Signature, paths: list[CachePath], logits: ir.Value
-) -> Signature:
-    """Fills in the sizes that the file names symbolically, or claims and does not keep."""
+    model: ir.Model, signature: Signature, paths: list[CachePath]
+) -> tuple[Signature, list[tuple[StepSize, Trace]]]:
+    """Fills in the sizes that the file names symbolically, or claims and does not keep.
+
+    Also gives the traces of the smallest step and, if the graph takes one, of a longer.
+    """
     tracer = Tracer(model)
-    batch = signature.having("ids")[0].dims[0]
-    step = StepSize(new=1, past=2, batch=batch if isinstance(batch, int) else 1)
-    if isinstance(new := signature.having("ids")[0].dims[1], int):
-        step = step._replace(new=new)
+    batch, new = (size if isinstance(size, int) else 1 for size in signature.tokens.dims[:2])
+    step = StepSize(new=new, past=2, batch=batch)
     for _ in range(len(paths) + 1):
         trace, failure = tracer.start(signature, step), None
         try:
@@ -274,13 +288,16 @@ def _measure(
         signature = resolved
     if failure:
         raise failure
-    signature = replace(signature, vocab=trace.shape(logits)[-1])
-    try:
-        many = tracer.step(signature, step._replace(new=3)).shape(logits)[1:-1] == (3,)
-    except TraceError:
-        many = False
+    traced = [(step, trace)]
+    with suppress(TraceError):
+        traced.append((step._replace(new=3), tracer.step(signature, step._replace(new=3))))
+    return signature, traced if signature.tokens.dims[1] == "new" else traced[:1]
+
+
+def _with_single_axes(signature: Signature, many: bool) -> Signature:
+    """Fixes at 1 the axes that the file calls dynamic, but that work at no other size."""
     single = set() if many else {"new"}
-    if any(tensor.dims[0] != "batch" for tensor in signature.kv) and batch == "batch":
+    if any(t.dims[0] != "batch" for t in signature.kv) and signature.tokens.dims[0] == "batch":
         single.add("batch")
     inputs = (
         replace(tensor, dims=tuple(1 if dim in single else dim for dim in tensor.dims))

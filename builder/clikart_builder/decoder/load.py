@@ -8,9 +8,10 @@ from typing import Any
 import onnx_ir as ir
 
 from clikart_builder.decoder.detect import detect
+from clikart_builder.decoder.inner import open_inner
 from clikart_builder.decoder.lowering import lower
 from clikart_builder.decoder.normalize import upgrade_opset, use_tied_weights_in_place, widen
-from clikart_builder.graph.edit import BOOL, MOVERS, branch, follow, replace, tidy
+from clikart_builder.graph.edit import BOOL, FLOAT, MOVERS, branch, follow, replace, tidy
 from clikart_builder.graph.files import read_model
 from clikart_trt.bundle.signature import Signature
 
@@ -26,14 +27,21 @@ class Decoder:
     files: list[Path]
 
 
-def load_decoder(path: str | Path, config: dict[str, Any] | None = None) -> Decoder:
+def load_decoder(path: str | Path, config: dict[str, Any] | None = None, **ends: Any) -> Decoder:
     original, files = read_model(Path(path))
-    return decoder_of(original, config, files)
+    return decoder_of(original, config, files, **ends)
 
 
 def decoder_of(
-    original: ir.Model, config: dict[str, Any] | None = None, files: Sequence[Path] = ()
+    original: ir.Model,
+    config: dict[str, Any] | None = None,
+    files: Sequence[Path] = (),
+    *,
+    outputs: Sequence[str] = (),
+    embeddings: bool = True,
 ) -> Decoder:
+    """`outputs` are further ones to keep. With `embeddings`, our own export takes those too."""
+    inner, added = open_inner(original, outputs, embeddings)
     widen(original)
     original = _with_past_branch(original)
     use_tied_weights_in_place(original)
@@ -41,7 +49,11 @@ def decoder_of(
     model = tidy(original)
     upgrade_opset(model)
     model = lower(model)
-    return Decoder(model, detect(model), original, config or {}, list(files))
+    signature = detect(model, outputs, inner, added)
+    for value in original.graph.outputs:
+        if value.name in inner:
+            value.dtype = FLOAT
+    return Decoder(model, signature, original, config or {}, list(files))
 
 
 def _with_past_branch(model: ir.Model) -> ir.Model:

@@ -12,6 +12,7 @@ from clikart_builder.graph.evaluate import Evaluator
 from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.signature import Input, Signature
 from clikart_trt.check.answers import Answer, EncoderInputs, Sequences
+from clikart_trt.check.stand_ins import embedding_feeds
 
 
 class Reference(Protocol):
@@ -34,7 +35,8 @@ class Oracle:
             for name in ("accuracy_level", "sliding_window_cache"):
                 node.attributes.pop(name, None)
         self._inputs = {value.name: value for value in model.graph.inputs}
-        wanted = {self._signature.logits, *(tensor.present for tensor in self._signature.kv)}
+        wanted: set[str | None] = {tensor.name for tensor in self._signature.outputs}
+        wanted |= {tensor.present for tensor in self._signature.kv}
         self._outputs = {value.name: value for value in model.graph.outputs if value.name in wanted}
         self._evaluate = Evaluator(
             model.graph.inputs, list(self._outputs.values()), model.opset_imports
@@ -46,18 +48,19 @@ class Oracle:
     def _run(self, tokens: Sequence[int]) -> Answer:
         signature = self._signature
         cached = sorted(signature.having("key", "value"), key=lambda tensor: tensor.layer or 0)
-        batch, new = signature.having("ids")[0].dims
+        batch, new = signature.tokens.dims[:2]
         step = new if isinstance(new, int) else len(tokens)
         ids = np.zeros(
             (batch if isinstance(batch, int) else 1, -(-len(tokens) // step) * step), int
         )
         ids[:, : len(tokens)] = tokens
         state = empty_state(signature, *ids.shape)
-        logits = []
+        outputs: dict[str, list[np.ndarray]] = {tensor.name: [] for tensor in signature.outputs}
         for past in range(0, len(tokens), step):
             feeds = step_feeds(signature, ids, past, past + step) | state
             results = self._evaluate({self._inputs[name]: array for name, array in feeds.items()})
-            logits.append(results[self._outputs[signature.logits]][0].reshape(step, -1))
+            for name, parts in outputs.items():
+                parts.append(results[self._outputs[name]].reshape(len(ids), step, -1)[0])
             state |= {tensor.name: results[self._outputs[tensor.present]] for tensor in cached}
         keys, values = (
             [
@@ -67,7 +70,7 @@ class Oracle:
             ]
             for role in ("key", "value")
         )
-        return Answer(np.concatenate(logits)[: len(tokens)], keys, values)
+        return Answer.of([np.concatenate(p)[: len(tokens)] for p in outputs.values()], keys, values)
 
 
 def empty_state(
@@ -105,7 +108,8 @@ def step_feeds(signature: Signature, ids: np.ndarray, past: int, end: int) -> di
     total = signature.capacity or ids.shape[1] if static else end
     real = np.tile(np.arange(total) < end, (len(ids), 1))
     positions = np.tile(np.arange(past, end), (len(ids), 1))
-    return control_feeds(signature, ids[:, past:end], positions, real, past)
+    new = ids[:, past:end]
+    return control_feeds(signature, new, positions, real, past) | embedding_feeds(signature, new)
 
 
 def _by_head(tensor: Input, present: np.ndarray, batch: int) -> np.ndarray:

@@ -1,13 +1,16 @@
-"""Tells the token ids from the other inputs that look up a table, as learned positions do."""
+"""Finds the input that carries the tokens: ids, which positions may resemble, or embeddings."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from clikart_builder.graph.edit import (
+    FLOAT,
     MOVERS,
     PRODUCTS,
+    PROJECTIONS,
     ROW_LOOKUPS,
     ancestors,
     attribute,
@@ -19,12 +22,60 @@ from clikart_builder.graph.edit import (
 )
 from clikart_plugins.errors import ClikartError
 
+APPENDS = frozenset({"Concat", "ScatterElements", "ScatterND", "TensorScatter"})
 _KEEP_INDICES = MOVERS - ROW_LOOKUPS | {"Clip", "Max", "Min", "Where"}
 _VIEWS = frozenset({"Cast", "DequantizeLinear", "Identity", "Transpose"})
 
 
-def find_ids(graph: ir.Graph) -> ir.Value:
-    """Each test needs evidence to prefer an input: a wrong choice agrees with its own oracle."""
+class TokenInput(NamedTuple):
+    value: ir.Value
+    table_rows: int | None
+    """Of the table that ids look up, where the graph shows that."""
+
+
+def find_tokens(graph: ir.Graph, added: str | None = None) -> TokenInput:
+    """Embeddings are floats `[batch, new, hidden]` from which every layer's new keys come.
+
+    An encoder's states have that shape too, but the first layer's keys come before they are read.
+    `added` names the embeddings that we put beside a checkpoint's ids.
+    """
+    tables = _tables(graph)
+    floats = [v for v in graph.inputs if v.dtype == FLOAT and len(v.shape or ()) == 3]
+    floats = [value for value in floats if value.name != added]
+    pasts = (v for v in graph.inputs if floats and v.dtype == FLOAT and len(v.shape or ()) > 2)
+    appended = {new for past in pasts for new in _appended(past)}
+    embeddings = [
+        v for v in floats if appended and appended <= dependents(graph, [v], shapes=False)
+    ]
+    if len(embeddings) > 1:
+        raise ClikartError(
+            f"The inputs {[value.name for value in embeddings]} are all read like embeddings, and "
+            "a decoder has one such input. Add them up outside the model."
+        )
+    if embeddings:
+        return TokenInput(embeddings[0], None)
+    if not tables:
+        raise ClikartError(
+            "The model takes neither token ids nor embeddings: no integer input [batch, tokens] "
+            "looks up a table, and no float input [batch, tokens, hidden] reaches a KV cache. "
+            f"Its inputs begin {[value.name for value in graph.inputs][:4]}."
+        )
+    ids = _find_ids(graph, tables)
+    return TokenInput(ids, next(iter(_sizes(tables[ids])), None))
+
+
+def _appended(past: ir.Value) -> list[ir.Value]:
+    """What is joined to `past` on its way to an output, if it is a cache."""
+    for node, slot in follow(past, lambda node: node.op_type in MOVERS - {"Concat"}):
+        if node.op_type in APPENDS and slot == 0 and len(reads(node)) > 1:
+            new = operand(node, 1 if node.op_type == "TensorScatter" else -1)
+            if any(maker.op_type in PROJECTIONS for maker in ancestors([new])):
+                return [new]
+    return []
+
+
+def _tables(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
+    """The table that each integer input `[batch, tokens]` looks up."""
     tables: dict[ir.Value, ir.Value] = {}
     for value in graph.inputs:
         if value.dtype and value.dtype.is_integer() and len(value.shape or ()) == 2:
@@ -33,16 +84,15 @@ def find_ids(graph: ir.Graph) -> ir.Value:
                 operand(node, 0) for node, slot in uses if node.op_type in ROW_LOOKUPS and slot
             ]
             tables |= {value: found[0]} if found else {}
-    if not tables:
-        raise ClikartError(
-            "The model takes no token ids: no integer input [batch, tokens] looks up an embedding. "
-            f"Its inputs begin {[value.name for value in graph.inputs][:4]}."
-        )
+    return tables
+
+
+def _find_ids(graph: ir.Graph, tables: dict[ir.Value, ir.Value]) -> ir.Value:
+    """Each test needs evidence to prefer an input: a wrong choice agrees with its own oracle."""
     widths = {value.shape[-1] for value in graph.outputs if value.shape and len(value.shape) < 4}
     # The file may leave the vocabulary symbolic, but its projection has a size.
     for head in [node for node in graph if node.op_type in ("MatMul", "Gemm")][-1:]:
-        sizes = _sizes(operand(head, 1))
-        widths.update(sizes[:1] if attribute(head, "transB") else sizes[-1:])
+        widths.update(weight_sizes(head)[-1:])
     tests: list[Callable[[ir.Value], int]] = [
         # Rotary positions never reach the first layer's values.
         lambda value: len(dependents(graph, [value], shapes=False) & {*graph.outputs}),
@@ -57,6 +107,11 @@ def find_ids(graph: ir.Graph) -> ir.Value:
             scores = [test(value) for value in candidates]
             candidates = [v for v, s in zip(candidates, scores, strict=True) if s == max(scores)]
     return candidates[0]
+
+
+def weight_sizes(product: ir.Node) -> tuple[int, ...]:
+    """The sizes into and out of a product with a weight. Empty for any other."""
+    return _sizes(operand(product, 1))[:: -1 if attribute(product, "transB") else 1]
 
 
 def _sizes(matrix: ir.Value) -> tuple[int, ...]:

@@ -66,7 +66,7 @@ class Tracer:
         sizes = {**step._asdict(), "total": total, "encoder": 5}
         real = np.tile(np.arange(total) < step.past + step.new, (step.batch, 1))
         feeds = control_feeds(signature, step.positions, step.positions, real, step.past)
-        del feeds[signature.having("ids")[0].name]
+        feeds.pop(signature.tokens.name, None)
         shapes = {
             tensor.name: tuple(sizes[d] if isinstance(d, str) else d for d in tensor.dims)
             for tensor in signature.inputs

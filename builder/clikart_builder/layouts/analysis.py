@@ -52,14 +52,14 @@ class Analysis:
 
 def analyze(source: Source, options: BuildOptions) -> Analysis:
     layout, follow, batch = options.layout, options.follow, options.batch
-    decoder = source.decoder()
+    decoder = source.decoder(outputs=options.outputs)
     signature = decoder.signature
     table = None
     with suppress(NotPageable):
         table = Survey(decoder.model, signature, max_seq_len=0).position_limit()
     model_limit = min(filter(None, (table, declared_limit(source.config))), default=None)
     if (ranges := options.ranges) is None:
-        fixed = signature.having("ids")[0].dims[0]
+        fixed = signature.tokens.dims[0]
         usual = fixed if isinstance(fixed, int) and layout == "concat" else DEFAULT_BATCH
         ranges = (default_kv(model_limit, usual if batch is None else batch),)
 

@@ -33,7 +33,7 @@ def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Mo
             "The first axis of the model's cache is not the batch alone, which only "
             "`--layout paged` and `continuous` take."
         )
-    if any(t.dims[2] != signature.having("ids")[0].dims[1] for t in signature.having("pair_mask")):
+    if any(t.dims[2] != signature.tokens.dims[1] for t in signature.having("pair_mask")):
         raise ClikartError(
             "The model's 4-D mask has no row for each token, which only `--layout paged` and "
             "`continuous` take."
@@ -47,8 +47,9 @@ def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Mo
     if signature.capacity is None:
         _lower_cache_updates(model.graph)
     outputs = {value.name: value for value in model.graph.outputs}
-    kept = [outputs[signature.logits]]
-    kept[0].shape = None
+    kept = [outputs[tensor.name] for tensor in signature.outputs]
+    for value in kept:
+        value.shape = None
     for value, tensor in zip(model.graph.inputs, signature.inputs, strict=True):
         dims = [signature.capacity or d if d == "total" else d for d in tensor.dims]
         value.shape = ir.Shape(dims)
@@ -61,7 +62,7 @@ def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Mo
 
 
 def _fit_outputs(survey: Survey, pageable: bool) -> None:
-    """The runtime's buffers take logits `[batch, new, vocab]`, and presents with every token."""
+    """The runtime's buffers take outputs `[batch, new, ...]`, and presents with every token."""
     signature = survey.signature
     for tensor in signature.having("key", "value"):
         if (kept := survey.kept_rows(tensor)) is not None:
@@ -70,12 +71,14 @@ def _fit_outputs(survey: Survey, pageable: bool) -> None:
             if not pageable:  # Paging proves that a window hides the dropped tokens.
                 raise cropped_error(tensor, kept)
             replace(path.present, path.append.outputs[0])
-    logits = next(value for value in survey.model.graph.outputs if value.name == signature.logits)
-    if len(survey.shapes(logits)[0]) != 3:
-        shape = op.Concat(op.Shape(survey.ids, end=1), [-1, signature.vocab], axis=0)
-        shaped = op.Reshape(logits, shape)
-        shaped.name, shaped.dtype, logits.name = logits.name, FLOAT, "flat"
-        survey.model.graph.outputs[survey.model.graph.outputs.index(logits)] = shaped
+    outputs = survey.model.graph.outputs
+    for output in signature.outputs:
+        value = next(value for value in outputs if value.name == output.name)
+        if len(survey.shapes(value)[0]) != 2 + len(output.shape):
+            shape = op.Concat(op.Shape(survey.ids, end=1), [-1, *output.shape], axis=0)
+            shaped = op.Reshape(value, shape)
+            shaped.name, shaped.dtype, value.name = value.name, FLOAT, "flat"
+            outputs[outputs.index(value)] = shaped
 
 
 def _lengthen_tables(survey: Survey) -> None:

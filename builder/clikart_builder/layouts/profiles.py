@@ -1,6 +1,7 @@
 """Turns `KVSpecOptions` into the limits and TensorRT optimization profiles of each layout."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 
 from clikart_plugins.ops import CrossAttention
@@ -40,6 +41,7 @@ POINTS = ("min", "opt", "max")
 # What the last axes of an input mean, whether the graph names them or fixes them at a size.
 AXES: dict[Role, tuple[str | None, ...]] = {
     "ids": ("batch", "new"),
+    "embeddings": ("batch", "new", None),
     "positions": ("new",),
     "mask": ("batch", "total"),
     "pair_mask": ("new", "total"),
@@ -89,7 +91,7 @@ def make_profiles(
     if layout == "concat":
         profiles = _concat_profiles(kv_list, signature, limits, encoder_len)
     else:
-        profiles = _packed_profiles(kv_list, layout, ops, limits)
+        profiles = _packed_profiles(kv_list, layout, signature, ops, limits)
     distinct: list[Profile] = []
     for profile in profiles:
         if all(profile.dims != kept.dims for kept in distinct):
@@ -128,10 +130,12 @@ def _limits(
 def _packed_profiles(
     kv_list: Sequence[KVSpecOptions],
     layout: CacheLayout,
+    signature: Signature,
     ops: Sequence[Op],
     limits: Limits,
 ) -> list[Profile]:
-    shapes = packed.PACKED_INPUTS | {n: t.dims for n, t in engine_inputs(ops, layout).items()}
+    shapes = {tensor.name: tensor.dims for tensor in packed.Interface.of(signature).inputs}
+    shapes |= {name: tensor.dims for name, tensor in engine_inputs(ops, layout).items()}
 
     def make(kv: KVSpecOptions, *, decode: bool) -> Profile:
         sequences = (1, kv.batch, kv.batch)
@@ -283,6 +287,12 @@ def _encoder(encoder_len: int | None) -> Range:
 
 def _sum(a: Range, b: Range) -> Range:
     return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+def without_added(profiles: Sequence[Profile], signature: Signature) -> list[Profile]:
+    """Concat profiles for the source's own file, which lacks the embeddings that a build adds."""
+    own = [tensor.name for tensor in signature.source_inputs]
+    return [replace(p, inputs={name: p.inputs[name] for name in own}) for p in profiles]
 
 
 def trtexec_flags(profiles: Sequence[Profile]) -> list[str]:

@@ -44,9 +44,9 @@ class Survey:
     def __init__(self, model: ir.Model, signature: Signature, max_seq_len: int) -> None:
         self.model, self.signature = model, signature
         self.tracer = Tracer(model)
-        batch, new = signature.having("ids")[0].dims
+        batch, new = signature.tokens.dims[:2]
         if new != "new" and (batch, new) != ("batch", 1):
-            raise NotPageable(f"its token ids have the fixed shape [{batch}, {new}]")
+            raise NotPageable(f"its tokens have the fixed shape [{batch}, {new}]")
         self.along_batch = new == 1
         longest = max(max_seq_len, 8)
         ends = [(2, 2), (3, 5), (7, min(18, longest)), (5, longest)]
@@ -57,8 +57,10 @@ class Survey:
         self.traces = [self.trace(step) for step in self.steps]
         self.data = self.traces[0].data
         self.inputs = {value.name: value for value in model.graph.inputs}
-        self.ids = self.inputs[signature.having("ids")[0].name]
-        self.from_tokens = dependents(model.graph, [self.ids], shapes=False)
+        self.ids = self.inputs[signature.tokens.name]
+        """The input that carries the tokens, which may be embeddings."""
+        given = [self.inputs[tensor.name] for tensor in signature.having("ids", "embeddings")]
+        self.from_tokens = dependents(model.graph, given, shapes=False)
 
     def trace(self, step: StepSize) -> Trace:
         return self.tracer.step(self.signature, step)

@@ -32,6 +32,7 @@ from clikart_trt.bundle.manifest import Rounding
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.cache.snapshot import FP8, fp8_scale
 from clikart_trt.check.answers import Answer, Sequences, all_logits
+from clikart_trt.check.stand_ins import embedding_feeds
 
 _AGREEMENT = 1e-3
 """Of the largest logit. Two float32 runs of one model differ by about 1e-6 of it."""
@@ -71,16 +72,16 @@ def _calibrate_concat(
 ) -> Calibration:
     decoder, model, max_seq_len = analysis.decoder, analysis.model, analysis.limits.max_seq_len
     signature, packed = decoder.signature, analysis.packed
-    batch, new = signature.having("ids")[0].dims
+    batch, new = signature.tokens.dims[:2]
     tokens = [token for sequence in sequences for token in sequence][:max_seq_len]
     ids = np.resize(tokens, (_fixed(batch, 1), _fixed(new, len(tokens))))
     few = ids[:, : _fixed(new, 2)]
-    first = expected[0]._replace(logits=expected[0].logits[:8])
+    first = expected[0].at(slice(8))
     _compare(Oracle(decoder, model).run([tokens[:8]]), [first])
 
     model = tidy(model)
     inputs = {value.name: value for value in model.graph.inputs}
-    data = dependents(model.graph, [inputs[signature.having("ids")[0].name]], shapes=False)
+    data = dependents(model.graph, [inputs[signature.tokens.name]], shapes=False)
     peaks = _peaks(model.graph, data, model.graph.outputs)
     feeds = step_feeds(signature, ids, 0, ids.shape[1]) | empty_state(signature, *ids.shape)
     evaluate = Evaluator(model.graph.inputs, list(peaks.values()), model.opset_imports)
@@ -96,12 +97,13 @@ def _sees_padding(signature: Signature, model: ir.Model, ids: np.ndarray) -> boo
     grows = "past" in signature.having("key")[0].dims
     if not (grows and positions and signature.having("mask", "pair_mask")):
         return False
-    logits = next(value for value in model.graph.outputs if value.name == signature.logits)
+    logits = next(value for value in model.graph.outputs if value.name == signature.outputs[0].name)
     evaluate = Evaluator(model.graph.inputs, [logits], model.opset_imports)
 
     def run(padding: int) -> np.ndarray:
         counting = np.indices((len(ids), padding + ids.shape[1]))[1] - padding
         feeds = control_feeds(signature, ids, counting[:, padding:], counting >= 0, padding)
+        feeds |= embedding_feeds(signature, ids)
         feeds |= empty_state(signature, len(ids), ids.shape[1], padding)
         return evaluate({value: feeds[name_of(value)] for value in model.graph.inputs})[logits]
 

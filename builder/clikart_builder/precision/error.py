@@ -12,14 +12,14 @@ from clikart_builder.layouts.packed.run import PackedRun
 from clikart_builder.precision.rounding import with_rounding
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle.manifest import Rounding
-from clikart_trt.check.answers import Answer, Sequences, all_logits, row_errors, typical
+from clikart_trt.check.answers import Answer, Sequences, token_errors, typical
 
 MOST_ROUNDING = 0.2
 """Of the largest logit, for a typical token. In bfloat16, SmolLM2-135M's is about 0.01."""
 
 
 def rounding_of(got: Sequence[Answer], expected: Sequence[Answer]) -> Rounding:
-    errors = row_errors(all_logits(got), all_logits(expected))
+    errors = token_errors(got, expected)
     return Rounding(largest=float(errors.max()), typical=typical(errors))
 
 

@@ -55,12 +55,15 @@ class Source:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]
 
-    def decoder(self) -> Decoder:
-        """A checkpoint is exported for this, unless an earlier build has done so."""
+    def decoder(self, **ends: Any) -> Decoder:
+        """A checkpoint is exported for this, unless an earlier build has done so.
+
+        `ends` are the keyword arguments of `decoder_of`.
+        """
         if self.checkpoint is not None:
-            return decoder_of(exported(self.name, self.checkpoint), self.config)
+            return decoder_of(exported(self.name, self.checkpoint), self.config, **ends)
         assert self.onnx is not None
-        return load_decoder(self.onnx, self.config)
+        return load_decoder(self.onnx, self.config, **ends)
 
     def fingerprint(self, decoder: Decoder, changes: Sequence[object] = ()) -> str:
         """`changes` describe all that the build does to the model beyond rounding it."""

@@ -21,7 +21,7 @@ from clikart_builder.targets.plugin_graph import bind_plugins
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle.manifest import Artifact, make_program
-from clikart_trt.bundle.program import INPUT_IDS, Program
+from clikart_trt.bundle.program import Interface, Program
 from clikart_trt.check.probe import Probe
 
 
@@ -45,12 +45,12 @@ class ArtifactMaker:
 
     def _plans(self, backend: str) -> Artifact:
         analysis, signature, dtype = self.analysis, self.analysis.signature, self.options.dtype
-        ids, cache = INPUT_IDS, []
+        ids, cache = Interface.of(signature).inputs[0].name, []
         if analysis.layout == "concat":
-            ids = signature.having("ids")[0].name
+            ids = signature.tokens.name
             cache = [name for t in signature.kv for name in (t.name, t.present) if name]
-        if dtype == "auto" and signature.has_encoder:
-            dtype = "bfloat16"  # The ranges follow from the encoder, which we have not run.
+        if dtype == "auto" and (signature.has_encoder or not signature.id_count):
+            dtype = "bfloat16"  # The ranges follow from an encoder or embeddings that we never saw.
         converted = convert(analysis.model, self.ranges, dtype, ids, cache)
         model = restate_int4(converted.model) if backend == host.TENSORRT else converted.model
         model = sum_in_float32(model)

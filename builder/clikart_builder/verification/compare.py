@@ -13,6 +13,7 @@ from clikart_trt.check.answers import (
     Answer,
     Sequences,
     all_logits,
+    all_outputs,
     at_rows,
     first_divergence,
     lengths_of,
@@ -20,6 +21,7 @@ from clikart_trt.check.answers import (
     scale_of,
 )
 from clikart_trt.check.schedule import Round, rows_by_case, schedule, unreached_windows
+from clikart_trt.check.stand_ins import number_count, with_embeddings
 from clikart_trt.check.tolerance import tolerance_for
 from clikart_trt.runtime import Runtime
 
@@ -39,8 +41,9 @@ def verify_bundle(
     measures the FP8 cache.
     """
     rounds, rng = schedule(bundle.manifest, quick=quick), np.random.default_rng(0)
-    vocab = bundle.manifest.signature.vocab
-    tokens = [rng.integers(vocab, size=max(n, 1)).tolist() for n in lengths_of(rounds)]
+    signature = bundle.manifest.signature
+    drawn = (rng.integers(number_count(signature), size=max(n, 1)) for n in lengths_of(rounds))
+    tokens = [with_embeddings(signature, numbers.tolist()) for numbers in drawn]
     expected = at_rows(oracle.run(tokens), rounds)
     del oracle  # Its copy of the weights can go before the runtime loads its own.
     return compare(bundle, rounds, tokens, expected, backend=backend, with_fp8=not quick, **load)
@@ -68,6 +71,11 @@ def compare(
     comparisons = [
         _compare_logits(case, ours[rows], theirs[rows], tolerance.largest * scale_of(theirs))
         for case, rows in rows_by_case(rounds, manifest).items()
+    ]
+    further = zip(manifest.signature.outputs, all_outputs(got), all_outputs(expected), strict=True)
+    comparisons += [
+        _compare_logits(f"all, in {output.name}", a, b, tolerance.largest * scale_of(b))
+        for output, a, b in list(further)[1:]
     ]
     notes = [
         f"No sequence passed the window of {window:,} tokens. `clikart-trt verify` goes that far."

@@ -14,16 +14,17 @@ from polygraphy.datatype import DataType
 from clikart_builder.decoder.oracle import empty_state, encoder_inputs, step_feeds
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle import Bundle
+from clikart_trt.check.stand_ins import number_count
 from clikart_trt.runtime import Runtime
 
 Feeds = dict[str, np.ndarray]
 
 
 class ClikartRunner(BaseRunner):
-    """Takes the source model's inputs and gives its logits, so it can stand beside `OnnxrtRunner`.
+    """Takes the source model's inputs and gives its outputs, so it can stand beside `OnnxrtRunner`.
 
     Each call loads the given past into fresh sequences, runs the new tokens and frees them.
-    Padding is never run, so its logits are zeros. `options` go to `Runtime.load`.
+    Padding is never run, so its outputs are zeros. `options` go to `Runtime.load`.
     """
 
     def __init__(
@@ -42,32 +43,38 @@ class ClikartRunner(BaseRunner):
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         metadata = TensorMetadata()
-        for tensor in self._signature.inputs:
+        for tensor in self._signature.source_inputs:
             metadata.add(tensor.name, getattr(DataType, tensor.dtype.upper()), tensor.dims)
         return metadata
 
     def infer_impl(self, feed_dict: dict[str, Any]) -> Feeds:
         feeds = {name: np.asarray(value) for name, value in feed_dict.items()}
-        ids = feeds[self._signature.having("ids")[0].name]
-        past, real = self._layout(feeds, *ids.shape)
+        given = feeds[self._signature.tokens.name]
+        past, real = self._layout(feeds, *given.shape[:2])
         fed = real[:, past:]
-        logits = np.zeros((*ids.shape, self._signature.vocab), np.float32)
+        results = OrderedDict(
+            (tensor.name, np.zeros((*given.shape[:2], *tensor.shape), np.float32))
+            for tensor in self._signature.outputs
+            if not tensor.inner
+        )
         handles: dict[int, int] = {}
         try:
             for row in np.flatnonzero(fed.any(axis=1)).tolist():
                 handles[row] = self._load_past(feeds, row, np.flatnonzero(real[row, :past]))
             start = time.perf_counter()
-            tokens = [ids[row, fed[row]] for row in handles]
-            logits[fed] = self.runtime.step([*handles.values()], tokens, logits="all").cpu().numpy()
+            tokens = [given[row, fed[row]] for row in handles]
+            found = self.runtime.step([*handles.values()], tokens, "all", outputs=list(results))
+            for name, tensor in found.items():
+                results[name][fed] = tensor.cpu().numpy()
             self.inference_time = time.perf_counter() - start
         finally:
             for handle in handles.values():
                 self.runtime.cache.free(handle)
-        return OrderedDict({self._signature.logits: logits})
+        return results
 
     def _layout(self, feeds: Feeds, batch: int, new: int) -> tuple[int, np.ndarray]:
         """The past's width, and which of the `[batch, past + new]` columns are real tokens."""
-        by_role = {tensor.role: feeds[tensor.name] for tensor in self._signature.inputs}
+        by_role = {tensor.role: feeds[tensor.name] for tensor in self._signature.source_inputs}
         key = self._signature.having("key")[0]
         if "past" in key.dims:
             past = feeds[key.name].shape[key.length_axis]
@@ -112,18 +119,18 @@ class ClikartRunner(BaseRunner):
         """
         signature, manifest = self._signature, self._bundle.manifest
         limits, rng = manifest.limits, np.random.default_rng(seed)
-        batch, width = signature.having("ids")[0].dims
+        batch, width = signature.tokens.dims[:2]
         batch = batch if isinstance(batch, int) else min(2, limits.max_sequences)
         prefill = min(20, limits.max_tokens // batch, limits.max_seq_len)
         shapes = [(0, prefill), (min(35, limits.max_seq_len - 1), 1)]
         samples = []
         for past, new in shapes if isinstance(width, str) else [(0, width)]:
-            ids = rng.integers(signature.vocab, size=(batch, past + new))
+            ids = rng.integers(number_count(signature), size=(batch, past + new))
             feeds = step_feeds(signature, ids, past, past + new)
             feeds |= empty_state(signature, *ids.shape)
             for tensor in signature.having("key", "value"):
                 shape = list(feeds[tensor.name].shape)
                 shape[tensor.length_axis] = shape[tensor.length_axis] or past
                 feeds[tensor.name] = rng.standard_normal(shape).astype(tensor.dtype)
-            samples.append(feeds)
+            samples.append({tensor.name: feeds[tensor.name] for tensor in signature.source_inputs})
         return samples

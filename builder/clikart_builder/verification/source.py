@@ -32,8 +32,13 @@ def verify(
         if source:
             raise
         raise SourceError(f"{error} If the bundle's source has moved, give --source.") from error
-    decoder = model.decoder()
-    if decoder.signature != opened.manifest.signature:
+    built = opened.manifest.signature
+    further = [output.name for output in built.further]
+    decoder = model.decoder(outputs=further, embeddings=built.embedding_size > 0)
+    # A bundle of format 1 keeps a single head.
+    kept = tuple(output for output in decoder.signature.further if output.name in further)
+    decoder = replace(decoder, signature=replace(decoder.signature, further=kept))
+    if decoder.signature != built:
         raise SourceError(
             f"{model.name} has other inputs or outputs than the model that {opened.path} was built "
             "from. Give that model as --source, or build again."

@@ -45,7 +45,7 @@ class PackedEngines:
             self._run,
             executors,
             limits=self._manifest.limits,
-            vocab=self._manifest.signature.vocab,
+            interface=names.Interface.of(self._manifest.signature),
             device=cache.device,
             capture=capture,
             capturable=lambda bucket: all(map(Context.capturable, self._contexts[bucket].values())),
@@ -54,8 +54,7 @@ class PackedEngines:
 
     def _run(self, step: StepTensors) -> None:
         loop, tensors = self._loops.get(step.bucket) or self._load(step.bucket)
-        tensors[names.INPUT_IDS], tensors[names.POSITION_IDS] = step.input_ids, step.position_ids
-        tensors[names.LOGIT_ROWS], tensors[names.LOGITS] = step.logit_rows, step.logits
+        tensors.update(step.tensors)
         with self._executing():
             loop.run(tensors)
 

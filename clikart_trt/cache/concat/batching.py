@@ -49,7 +49,7 @@ class Batching:
     @classmethod
     def of(cls, manifest: Manifest, *, bucketed: bool) -> "Batching":
         signature, longest = manifest.signature, manifest.limits.max_seq_len
-        batch, new = (d if isinstance(d, int) else None for d in signature.having("ids")[0].dims)
+        batch, new = (d if isinstance(d, int) else None for d in signature.tokens.dims[:2])
         static = "past" not in signature.having("key")[0].dims
         width = signature.capacity or longest + (new or 1) - 1
         return cls(

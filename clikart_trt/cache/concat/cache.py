@@ -19,6 +19,7 @@ from clikart_trt.cache.host.digests import root_digest
 from clikart_trt.cache.host.sequences import Pending, require_shorter
 from clikart_trt.cache.host.stats import CacheStats
 from clikart_trt.cache.snapshot import LayerSnapshot, Snapshot
+from clikart_trt.tokens import Tokens
 
 
 class Run(NamedTuple):
@@ -170,7 +171,7 @@ class ConcatCache(Cache):
         self._sequences.step(handles, counts)
         return True
 
-    def commit(self, token_ids: Ints | None = None) -> None:
+    def commit(self, token_ids: Ints | Tokens | None = None) -> None:
         self._pending = None
 
     def rollback(self) -> None:

@@ -1,4 +1,8 @@
-"""Names every full block of tokens by the SHA-256 of the salt and of all tokens up to its end."""
+"""Names every full block of tokens by the SHA-256 of the salt and of all tokens up to its end.
+
+A block's ids are followed by the digest of each embedding in it. That makes it longer than any
+block of ids alone, so the two kinds never hash the same bytes.
+"""
 
 from hashlib import sha256
 from operator import add
@@ -8,6 +12,7 @@ import numpy as np
 from clikart_plugins.errors import CacheError
 from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.sequences import Growth
+from clikart_trt.tokens import AnyTokens, Tokens, ids_of
 
 _finish = type(sha256()).digest
 
@@ -21,12 +26,15 @@ def root_digest(salt: str | bytes | None) -> bytes:
     return sha256(salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt).digest()
 
 
-def block_digests(before: bytes, tokens: np.ndarray, block_size: int) -> list[bytes]:
+def block_digests(before: bytes, tokens: AnyTokens, block_size: int) -> list[bytes]:
     """The digests of the full blocks of `tokens`, which follow the digest `before`."""
-    data, size = tokens.astype(np.int32).tobytes(), 4 * block_size
+    data, size = ids_of(tokens).astype(np.int32).tobytes(), 4 * block_size
     digests = []
     for start in range(0, len(data) - size + 1, size):
-        before = sha256(before + data[start : start + size]).digest()
+        block = data[start : start + size]
+        if isinstance(tokens, Tokens):
+            block += b"".join(tokens.digests[start // 4 :][:block_size])
+        before = sha256(before + block).digest()
         digests.append(before)
     return digests
 
@@ -45,26 +53,43 @@ class TokenLog:
         self._flat_tokens = self._tokens.ravel()
         self._flat_blocks = self._flat_tokens.view(f"V{4 * block_size}")
         self._flat_before = self._before.ravel()
+        self._embedded: np.ndarray | None = None
+        """As `Tokens.digests`, in the shape of `_tokens`. The first embedding makes it."""
 
-    def start(self, row: int, root: bytes, tokens: np.ndarray, digests: list[bytes]) -> None:
+    def start(self, row: int, root: bytes, tokens: AnyTokens, digests: list[bytes]) -> None:
         """Gives a row its first tokens, with the digests of their full blocks."""
         self._before[row, : len(digests) + 1] = np.fromiter([root, *digests], object)
-        self._tokens[row, : len(tokens)] = tokens
+        first = row * self._tokens.shape[1]
+        self._write(slice(first, first + len(tokens)), tokens)
         self.known[row] = len(tokens)
 
     def copy(self, source: int, target: int) -> None:
-        self.start(target, self.root(source), self.tokens(source), self.digests(source))
+        known = self._tokens[source, : self.known[source]]
+        self.start(target, self.root(source), known, self.digests(source))
+        if self._embedded is not None:
+            self._embedded[target] = self._embedded[source]
+
+    def _write(self, places: slice | np.ndarray, tokens: AnyTokens) -> None:
+        self._flat_tokens[places] = ids_of(tokens)
+        if isinstance(tokens, Tokens) and self._embedded is None:
+            self._embedded = np.full(self._tokens.shape, b"", object)
+        if self._embedded is not None:
+            self._embedded.ravel()[places] = tokens.digests if isinstance(tokens, Tokens) else b""
 
     def root(self, row: int) -> bytes:
         return self._before[row, 0]
 
     def tokens(self, row: int) -> np.ndarray:
-        return self._tokens[row, : self.known[row]].copy()
+        """The ids before the first embedding, which no id can name."""
+        known = self.known[row]
+        if self._embedded is not None:
+            known = min(self._embedded[row, :known].nonzero()[0], default=known)
+        return self._tokens[row, :known].copy()
 
     def digests(self, row: int) -> list[bytes]:
         return self._before[row, 1 : self.known[row] // self.block_size + 1].tolist()
 
-    def append(self, step: Growth, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
+    def append(self, step: Growth, ids: AnyTokens) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
         """Logs a step's packed ids. Returns the row, index and digest of each block it filled."""
         known = self.known[step.rows]
         if known.tobytes() != step.old.tobytes():
@@ -73,12 +98,15 @@ class TokenLog:
         self.known[step.rows] = step.new
         rows, positions = step.token_places()
         places = rows * self._tokens.shape[1] + positions
-        self._flat_tokens[places] = ids
+        self._write(places, ids)
         ends = (positions % self.block_size == self.block_size - 1).nonzero()[0]
         if not len(ends):
             return NOTHING, NOTHING, []
         filled = places[ends] // self.block_size
         befores, blocks = self._flat_before[filled].tolist(), self._flat_blocks[filled].tolist()
+        if self._embedded is not None:
+            embedded = self._embedded.reshape(-1, self.block_size)[filled].tolist()
+            blocks = list(map(add, blocks, map(b"".join, embedded)))
         if step.decode:
             digests = list(map(_finish, map(sha256, map(add, befores, blocks))))
         else:

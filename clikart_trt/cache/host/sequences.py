@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from clikart_plugins.errors import CacheError, CacheFullError, require_whole
 from clikart_trt.cache.host.arrays import NOTHING, Ints, spans, whole_numbers
+from clikart_trt.tokens import AnyTokens, Tokens, read_tokens
 
 
 @dataclass(slots=True)
@@ -32,10 +34,10 @@ class Growth:
         which, positions = spans(self.old, self.new)
         return self.rows[which], positions
 
-    def checked_ids(self, token_ids: Ints | None) -> np.ndarray | None:
+    def checked_ids(self, token_ids: Ints | Tokens | None) -> AnyTokens | None:
         if token_ids is None:
             return None
-        ids = whole_numbers(token_ids, "Token ids")
+        ids = token_ids if isinstance(token_ids, Tokens) else whole_numbers(token_ids, "Token ids")
         if len(ids) != self.tokens:
             raise CacheError(f"The step has {self.tokens} new tokens, but {len(ids)} token ids.")
         return ids
@@ -53,7 +55,7 @@ class Pending:
     """A step between `prepare_step` and its `commit` or `rollback`."""
 
     step: Growth
-    token_ids: np.ndarray | None
+    token_ids: AnyTokens | None
     freed: tuple[int, ...] = ()
     """Rows whose sequences were freed since. They may already belong to new ones."""
 
@@ -151,8 +153,9 @@ class Sequences:
             )
         return Growth(rows, counts, old, new, decode, len(rows) if decode else int(counts.sum()))
 
-    def checked_prompt(self, prompt: Ints | None) -> np.ndarray:
-        ids = NOTHING if prompt is None else whole_numbers(prompt, "A prompt's token ids")
+    def checked_prompt(self, prompt: Ints | None) -> AnyTokens:
+        check = partial(whole_numbers, what="A prompt's token ids")
+        ids = NOTHING if prompt is None else read_tokens(prompt, check)
         if len(ids) > self.max_seq_len:
             raise CacheError(
                 f"The prompt has {len(ids)} tokens, and the limit is {self.max_seq_len}."

@@ -57,20 +57,22 @@ def backend(steps, device="cpu", before=lambda: None):
 def test_every_step_is_padded_to_a_bucket():
     steps = []
     model = backend(steps)
-    assert model.forward(batch([70, 2])).tolist() == [[70, 169], [72, 171]]
-    assert model.forward(batch([1, 1, 1])).tolist() == [[1, 100], [2, 101], [3, 102]]
+    assert model.forward(batch([70, 2]))[0].tolist() == [[70, 169], [72, 171]]
+    assert model.forward(batch([1, 1, 1]))[0].tolist() == [[1, 100], [2, 101], [3, 102]]
     assert steps[1].input_ids.tolist() == [1, 2, 3, 0]
     assert steps[1].position_ids.tolist() == [100, 101, 102, 0]
     model.forward(batch([2, 0]))
     model.forward(batch([1] * 4))
     assert [step.bucket for step in steps] == [(100, 64, 0), (4, 4, 1), (16, 16, 0), (4, 4, 1)]
     assert steps[3] is steps[1]
-    assert all(tensor.storage_offset() * 4 % 256 == 0 for step in steps for tensor in step[:4])
+    assert all(
+        tensor.storage_offset() * 4 % 256 == 0 for step in steps for tensor in step.tensors.values()
+    )
 
 
 def test_more_rows_than_the_head_takes_go_through_it_in_turns():
     steps, rows = [], np.arange(90, dtype=np.int32)[::-1]
-    logits = backend(steps).forward(batch([90])._replace(logit_rows=rows))
+    logits = backend(steps).forward(batch([90])._replace(logit_rows=rows))[0]
     assert logits.tolist() == [[row + 1, row + 100] for row in rows]
     assert [len(step.logits) for step in steps] == [80, 80]
 
@@ -85,7 +87,7 @@ def test_a_capture_that_fails_leaves_only_its_bucket_uncaptured(monkeypatch, cap
 
     model = backend(steps, before=before)
     for size in (2, 1, 2, 1):
-        assert model.forward(batch([1] * size)).tolist() == [[1, 100], [2, 101]][:size]
+        assert model.forward(batch([1] * size))[0].tolist() == [[1, 100], [2, 101]][:size]
     assert [step.bucket.tokens for step in steps] == [2, 2, 1, 1, 2]
     assert [record.levelname for record in caplog.records] == ["WARNING"]
     assert "not permitted" in caplog.text
@@ -119,7 +121,7 @@ def test_replays_read_each_steps_inputs_while_the_host_runs_ahead(own_stream):
         for turn in range(60):
             step = batch([1] * (turn % 6 + 1), "cuda" if turn % 2 else "cpu")
             step.positions[:] += turn
-            results.append(model.forward(step).clone())
+            results.append(model.forward(step)[0].clone())
     torch.cuda.synchronize()
     for turn, logits in enumerate(results):
         assert logits.tolist() == [[row + 1, row + 100 + turn] for row in range(turn % 6 + 1)]

@@ -181,9 +181,9 @@ def test_logits_that_are_not_finite_fail_that_request_alone(params):
             engine.submit(p, replace(params, ignore_eos=True)) for p in random_prompts(4, 4)
         )
         forward = runtime.backend.forward
-        runtime.backend.forward = lambda batch: forward(batch).index_fill(
-            0, torch.tensor(0), math.nan
-        )
+        runtime.backend.forward = lambda batch: [
+            forward(batch)[0].index_fill(0, torch.tensor(0), math.nan)
+        ]
         engine.step()
         runtime.backend.forward = forward
         list(engine.run())

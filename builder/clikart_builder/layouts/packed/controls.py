@@ -29,13 +29,16 @@ Recipe = Callable[[], ir.Value]
 
 
 def detach(
-    survey: Survey, output: ir.Value, positions: ir.Value, substitutes: dict[ir.Value, ir.Value]
+    survey: Survey,
+    outputs: list[ir.Value],
+    positions: ir.Value,
+    substitutes: dict[ir.Value, ir.Value],
 ) -> None:
-    """Edits what `output` needs, with `substitutes` put in, until it reads no source input."""
+    """Edits what `outputs` need, with `substitutes` put in, until they read no source input."""
     controls = _Controls(survey, positions, substitutes)
     edits: list[tuple[ir.Node, int, ir.Value]] = []
     seen: set[ir.Node] = set()
-    stack = [output.producer()]
+    stack = [output.producer() for output in outputs]
     while stack:
         node = stack.pop()
         if node is None or node in seen:

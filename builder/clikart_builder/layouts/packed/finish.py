@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from clikart_builder.graph.edit import ancestors, op, operand, reads, replace, tidy
+from clikart_builder.graph.edit import ancestors, name_of, op, operand, reads, replace, tidy
 from clikart_builder.graph.trace import Trace, TraceError, Tracer
 from clikart_builder.layouts.survey import NotPageable
 from clikart_plugins.ops.base import DOMAIN
@@ -13,7 +13,7 @@ _SIZES = ({packed.TOKENS: 3, packed.ROWS: 2}, {packed.TOKENS: 7, packed.ROWS: 5}
 
 
 def finish(model: ir.Model) -> ir.Model:
-    """Consumes a packed graph that still returns the logits of every token."""
+    """Consumes a packed graph that still returns the outputs of every token."""
     traces = annotate(model)
     _gather_rows(model)
     _drop_no_ops(model, traces)
@@ -35,7 +35,10 @@ def annotate(model: ir.Model) -> list[Trace]:
     for sizes in _SIZES:
         tokens, rows = (np.arange(sizes[d], dtype=np.int32) for d in (packed.TOKENS, packed.ROWS))
         feeds = {packed.POSITION_IDS: tokens, packed.LOGIT_ROWS: rows}
-        shapes = {packed.INPUT_IDS: tokens.shape} | {n: a.shape for n, a in feeds.items()}
+        shapes = {
+            name_of(v): tuple(d if isinstance(d, int) else sizes[str(d)] for d in v.shape or ())
+            for v in model.graph.inputs
+        }
         try:
             traces.append(Trace(tracer, shapes, feeds).run())
         except TraceError as error:
@@ -49,7 +52,7 @@ def annotate(model: ir.Model) -> list[Trace]:
 
 def _gather_rows(model: ir.Model) -> None:
     """After the last op no token sees another, so all of that runs on the wanted rows."""
-    rows = model.graph.inputs[2]
+    rows = next(value for value in model.graph.inputs if value.name == packed.LOGIT_ROWS)
     last = [node for node in model.graph if node.domain == DOMAIN][-1]
     head = set(ancestors(last.outputs))
     gathered: dict[ir.Value, ir.Value] = {}

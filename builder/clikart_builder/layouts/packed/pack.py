@@ -13,9 +13,10 @@ from clikart_builder.layouts.packed.match import Match
 from clikart_builder.layouts.survey import Survey
 from clikart_plugins.ops import AnyOp
 from clikart_plugins.ops.base import DOMAIN
-from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, OpCall
+from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, POSITION_IDS, Interface, OpCall
 
 MATCHERS = (match_attention,)
+_TYPES = {"int32": INT32, "float32": FLOAT}
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,23 @@ def pack(decoder: Decoder, max_seq_len: int) -> Packed:
     matches = [match for matcher in MATCHERS for match in matcher(survey, max_seq_len)]
     matches.sort(key=lambda match: order[match.replaces])
 
-    ids, positions, rows = (ir.val(name, INT32, dims) for name, dims in PACKED_INPUTS.items())
-    source = next(v for v in survey.model.graph.outputs if v.name == decoder.signature.logits)
-    logits = _named(op.Reshape(source, [-1, decoder.signature.vocab]), LOGITS)
+    signature, interface = decoder.signature, Interface.of(decoder.signature)
+    inputs = {t.name: ir.val(t.name, _TYPES[t.dtype], t.dims) for t in interface.inputs}
+    sources = {value.name: value for value in survey.model.graph.outputs}
+    outputs = [
+        _named(op.Reshape(sources[tensor.name], [-1, *tensor.shape]), declared.name)
+        for tensor, declared in zip(signature.outputs, interface.outputs, strict=True)
+    ]
     substitutes = {match.replaces: _call(index, match) for index, match in enumerate(matches)}
-    shaped = op.Reshape(ids, survey.open_shape(survey.ids))
-    substitutes[survey.ids] = op.Cast(shaped, to=survey.ids.dtype)
-    detach(survey, logits, positions, substitutes)
-    model = extract([ids, positions, rows], [logits], survey.model.opset_imports)
+    for tensor in signature.having("ids", "embeddings"):
+        source, packed = (
+            survey.inputs[tensor.name],
+            INPUT_IDS if tensor.role == "ids" else EMBEDDINGS,
+        )
+        shaped = op.Reshape(inputs[packed], survey.open_shape(source))
+        substitutes[source] = op.Cast(shaped, to=source.dtype)
+    detach(survey, outputs, inputs[POSITION_IDS], substitutes)
+    model = extract(list(inputs.values()), outputs, survey.model.opset_imports)
     return Packed(finish(model), tuple(match.op for match in matches))
 
 

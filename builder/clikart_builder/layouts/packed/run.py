@@ -15,9 +15,10 @@ from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.ops.executors import run_uncached
 from clikart_plugins.state import LayerSpec
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
-from clikart_trt.bundle.program import LOGITS, PACKED_INPUTS, OpCall
+from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, LOGIT_ROWS, POSITION_IDS, OpCall
 from clikart_trt.cache.snapshot import LayerSnapshot
 from clikart_trt.check.answers import Answer, Sequences
+from clikart_trt.check.stand_ins import stand_ins
 
 Arrays = dict[ir.Value, np.ndarray]
 
@@ -32,14 +33,14 @@ class PackedRun:
         for index, piece in enumerate(cut(self.model)):
             stages.append(_Dense(self, piece))
             stages += [_Op(self, index, lengths)] if index < len(self.ops) else []
-        feeds = (np.concatenate(sequences), ragged(np.array(lengths))[1], np.arange(sum(lengths)))
-        tensors = {n: torch.from_numpy(a).int() for n, a in zip(PACKED_INPUTS, feeds, strict=True)}
+        tensors, outputs = self._feeds(sequences), list(map(name_of, self.model.graph.outputs))
         specs = {
             s.writer: s.spec for s in states_of(self.ops, "paged") if isinstance(s.spec, LayerSpec)
         }
         stored = [self.ops[i].tensor_names(i, self.ops[i].stored) for i in specs]
-        ProgramLoop(stages, [LOGITS, *(name for pair in stored for name in pair)]).run(tensors)
-        answers = [Answer(logits.numpy(), [], []) for logits in tensors[LOGITS].split(lengths)]
+        ProgramLoop(stages, [*outputs, *(name for pair in stored for name in pair)]).run(tensors)
+        given = zip(*(tensors[name].split(lengths) for name in outputs), strict=True)
+        answers = [Answer.of([part.numpy() for part in own], [], []) for own in given]
         for spec, pair in zip(specs.values(), stored, strict=True):
             rows = torch.stack([tensors[name] for name in pair]).swapaxes(1, 2)
             layer = LayerSnapshot(0, rows, unpadded=spec.unpadded, latent=spec.latent)
@@ -48,6 +49,15 @@ class PackedRun:
                 answer.keys.append(keys.numpy())
                 answer.values.append(values.numpy())
         return answers
+
+    def _feeds(self, sequences: Sequences) -> Tensors:
+        numbers, positions = np.concatenate(sequences), ragged(np.array([*map(len, sequences)]))[1]
+        feeds = {INPUT_IDS: numbers, POSITION_IDS: positions, LOGIT_ROWS: np.arange(len(numbers))}
+        tensors = {name: torch.from_numpy(array).int() for name, array in feeds.items()}
+        for value in self.model.graph.inputs:
+            if value.name == EMBEDDINGS and value.shape is not None:
+                tensors[EMBEDDINGS] = torch.from_numpy(stand_ins(numbers, int(str(value.shape[1]))))
+        return tensors
 
     def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
         apart = zip(*(tensor.split(lengths) for tensor in inputs), strict=True)
