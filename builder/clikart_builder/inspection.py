@@ -65,6 +65,7 @@ def _describe_model(
     from clikart_builder.sources.find import resolve
 
     source, notes = resolve(model, trust_remote_code=trust_remote_code), []
+    notes += source.checkpoint.notes if source.checkpoint else []
     while True:
         try:
             analysis = analyze(source, BuildOptions(**options))

@@ -1,6 +1,7 @@
 """Reads the small files of a model folder as users really save them."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,16 +14,12 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle import record_of
 
 _LFS_POINTER = b"version https://git-lfs"
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _BOM = b"\xef\xbb\xbf"
 
 
 class SourceError(ClikartError):
     """A model that cannot be found, read or exported."""
-
-
-def checkpoint_files(folder: Path) -> list[Path]:
-    """The weights that transformers would load from `folder`."""
-    return sorted(folder.glob("[!.]*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,8 +68,9 @@ def clean_view(*folders: Path) -> Iterator[Path]:
 
 def first_line(error: BaseException) -> str:
     """What a library's long error says, short enough to end one of our messages."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0][:300].rstrip(". ")
+    text = _COLOURS.sub("", str(error)).strip() or type(error).__name__
+    # A line that ends in a colon has its cause on the next.
+    return re.sub(r":\s*\n\s*", ": ", text).splitlines()[0][:300].rstrip(". ")
 
 
 def _starts_with(path: Path, prefix: bytes) -> bool:

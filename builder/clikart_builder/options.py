@@ -1,5 +1,6 @@
 """The options of a build, as one value."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Literal, get_args
@@ -37,6 +38,7 @@ class BuildOptions:
     encoder_len: int | None = None
     shape_values: ShapeValues | None = None
     outputs: Sequence[str] = ()
+    adapter: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
     progress: bool = True
 

@@ -1,6 +1,7 @@
 """The whole path of a build."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from clikart_builder.decoder.oracle import encoder_noise
@@ -10,7 +11,7 @@ from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
 from clikart_builder.precision.samples import sample_sequences
 from clikart_builder.progress import Progress
-from clikart_builder.sources.find import resolve
+from clikart_builder.sources.find import Source, resolve
 from clikart_builder.targets.artifacts import ArtifactMaker
 from clikart_builder.targets.plans import backends_for_host
 from clikart_builder.verification.compare import compare
@@ -48,7 +49,12 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
     backends, show = backends_for_host(options.backend), Progress(options.progress)
     with BundleWriter(out) as writer:
         with show.stage("Find the model"):
-            source = resolve(model, trust_remote_code=options.trust_remote_code)
+            source = resolve(
+                model, adapter=options.adapter, trust_remote_code=options.trust_remote_code
+            )
+        options = replace(options, adapter=source.adapter)
+        for note in source.checkpoint.notes if source.checkpoint else ():
+            show.say(note)
         with show.stage(
             "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
         ):
@@ -58,7 +64,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         show.estimate(analysis, options.dtype)
         tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
         with show.stage("Run the source"):
-            samples = _run_source(analysis, tokenizer)
+            samples = _run_source(source, analysis, tokenizer)
             thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
             thin.write(writer.folder / probe.FILE)
         with show.stage("Check the rewrite and measure ranges"):
@@ -66,6 +72,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         maker = ArtifactMaker(analysis, calibration.ranges, samples, options, writer.folder, show)
         manifest = Manifest(
             source=source.name,
+            adapter=source.adapter,
             fingerprint=source.fingerprint(
                 analysis.decoder, analysis.ops if analysis.amended else ()
             ),
@@ -93,13 +100,13 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
     return bundle
 
 
-def _run_source(analysis: Analysis, tokenizer: Any) -> probe.Probe:
+def _run_source(source: Source, analysis: Analysis, tokenizer: Any) -> probe.Probe:
     """Once, for calibration, for the rounding, for the build's own check and for the bundle's."""
     signature, needed = analysis.signature, lengths_of(schedule(analysis, quick=True))
     longest, texts = analysis.limits.max_seq_len, tokenizer if signature.id_count else None
     tokens = sample_sequences(texts, number_count(signature), needed, longest)
     tokens[len(needed) - 1] = with_embeddings(signature, tokens[len(needed) - 1])
-    answers = oracle_for(analysis.decoder, analysis).run(tokens)
+    answers = oracle_for(source, analysis.decoder, analysis).run(tokens)
     return probe.Probe(tokens, answers, encoder_noise(signature))
 
 

@@ -76,6 +76,8 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     source: str
     """The Hugging Face id or absolute path that was built."""
+    adapter: str | None = None
+    """Likewise, an adapter that was given apart from it."""
     fingerprint: str
     """Identifies all that decides the keys and values, but for the backend's rounding."""
     build_options: tuple[str, ...] = ()

@@ -35,6 +35,7 @@ def build(
         typer.Option(metavar="NAME=MIN:OPT:MAX", help="The values of an input that sets a shape."),
     ] = None,
     outputs: options.Outputs = None,
+    adapter: options.Adapter = None,
     trust_remote_code: options.TrustRemoteCode = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
 ) -> None:
@@ -63,6 +64,7 @@ def build(
         encoder_len=encoder_len,
         shape_values=shape_values or None,
         outputs=options.output_names(outputs),
+        adapter=adapter,
         trust_remote_code=trust_remote_code,
         progress=not quiet,
     )

@@ -37,6 +37,10 @@ Outputs = Annotated[
         metavar="NAME", help="A further output to keep, such as hidden_states. Repeatable."
     ),
 ]
+Adapter = Annotated[
+    str | None,
+    typer.Option(metavar="LORA", help="A PEFT folder or Hugging Face id, merged into the model."),
+]
 TrustRemoteCode = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Run code and load pickles that come with the model."),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from clikart_trt.cli.build_options import TrustRemoteCode
+from clikart_trt.cli.build_options import Adapter, TrustRemoteCode
 
 
 def verify(
@@ -14,6 +14,7 @@ def verify(
         str | None,
         typer.Option(metavar="MODEL", help="The model to compare with. Default: the bundle's own."),
     ] = None,
+    adapter: Adapter = None,
     backend: Annotated[str, typer.Option(help="The backend to run the bundle on.")] = "auto",
     quick: Annotated[
         bool, typer.Option("--quick", help="Only the short check of `build`.")
@@ -27,7 +28,12 @@ def verify(
 
     with Console(stderr=True).status("Running the source and the bundle"):
         report = verification.verify(
-            bundle, source, backend=backend, quick=quick, trust_remote_code=trust_remote_code
+            bundle,
+            source,
+            adapter=adapter,
+            backend=backend,
+            quick=quick,
+            trust_remote_code=trust_remote_code,
         )
     Console().print(report)
     if not report.passed:

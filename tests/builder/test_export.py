@@ -1,6 +1,5 @@
 """Exports of transformers checkpoints: faithful, made once, and never running a stranger's code."""
 
-import json
 import os
 import shutil
 from unittest.mock import patch
@@ -19,7 +18,7 @@ from clikart_builder.sources.hooks import HOOKS
 from clikart_builder.sources.hooks.base import Hook, emit_node
 from clikart_plugins.cuda.diskcache import cache_folder
 from clikart_trt import ClikartError
-from tests.support.models import VOCAB, tiny_checkpoint, tiny_model
+from tests.support.models import VOCAB, edit_config, tiny_checkpoint, tiny_model
 
 
 def worst_error(path, folder, auto=AutoModelForCausalLM):
@@ -48,11 +47,6 @@ def worst_error(path, folder, auto=AutoModelForCausalLM):
 def exported(folder, **options):
     export.export(folder, target := folder.with_name("exported") / "model.onnx", **options)
     return target
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ def test_of_several_files_only_the_usual_one_is_taken(folder):
 def test_end_tokens_come_from_the_generation_config_first(folder):
     (folder / "generation_config.json").write_text('{"eos_token_id": [5, 7]}')
     (folder / "config.json").write_text('{"text_config": {"eos_token_id": 0}}')
-    assert resolve(folder).eos_token_ids == (5, 7)
+    assert resolve(folder).eos_token_ids == (5, 7, 0)
     (folder / "generation_config.json").unlink()
     assert resolve(folder).eos_token_ids == (0,)
 

@@ -1,5 +1,6 @@
 """Models and bundles for tests, each made once per run even under xdist. Do not change them."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -78,6 +79,11 @@ def tiny_bundle(family="llama", *, config=None, **options):
 def smollm2_bundle(**options):
     """The real SmolLM2-135M-Instruct, for the CPU. It is downloaded, so the test needs the hub."""
     return _bundle("smollm2", SMOLLM2, {"kv": TINY_KV} | options)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def once(label, key, make):

@@ -52,7 +52,7 @@ class Analysis:
 
 def analyze(source: Source, options: BuildOptions) -> Analysis:
     layout, follow, batch = options.layout, options.follow, options.batch
-    decoder = source.decoder(outputs=options.outputs)
+    decoder = source.decoder(follow_graph=follow == "graph", outputs=options.outputs)
     signature = decoder.signature
     table = None
     with suppress(NotPageable):

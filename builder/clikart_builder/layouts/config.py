@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clikart_builder.layouts.survey import past_limit_error
+from clikart_builder.model_files import first_line
 from clikart_builder.options import Follow
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp, AttentionParams
@@ -73,7 +74,10 @@ def _default_layer_types(config: dict[str, Any]) -> list[str] | None:
 
     if config.get("model_type") not in CONFIG_MAPPING:
         return None
-    return getattr(CONFIG_MAPPING[config["model_type"]].from_dict(config), "layer_types", None)
+    try:
+        return getattr(CONFIG_MAPPING[config["model_type"]].from_dict(config), "layer_types", None)
+    except Exception as error:  # its validators raise errors of several kinds
+        raise ClikartError(f"The model's config.json is wrong: {first_line(error)}.") from error
 
 
 def _check_rotary(config: dict[str, Any], max_seq_len: int) -> None:

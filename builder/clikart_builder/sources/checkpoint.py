@@ -1,6 +1,7 @@
 """Opens a transformers checkpoint, and leaves its weights on disk."""
 
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,17 +19,24 @@ from clikart_builder.decoder.normalize import upgrade_opset
 from clikart_builder.graph.edit import attribute, constant, extract, replace, tidy
 from clikart_builder.model_files import (
     SourceError,
-    checkpoint_files,
     clean_view,
     digest_of,
     first_line,
     read_json,
 )
-from clikart_builder.sources.parameters import by_parameter
+from clikart_builder.sources.adapters import Adapter
+from clikart_builder.sources.leftovers import TOWERS, account_for, other_files
+from clikart_builder.sources.parameters import Naming, by_parameter
+from clikart_builder.sources.shards import shards_of
+from clikart_builder.sources.side_files import (
+    ADAPTER_CONFIG,
+    QUANTIZATION_FILES,
+    declared_quantization,
+)
 from clikart_builder.sources.weightless import RealWeights, empty_parameters, fill
 from clikart_builder.sources.weights import Weight, Weights, read_weights
 
-_SETTINGS = ("config.json", "hf_quant_config.json", "quant_config.json", "quantize_config.json")
+_SETTINGS = ("config.json", *QUANTIZATION_FILES)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class Checkpoint:
     """By parameter name. The export and the oracle both take every value from here."""
     files: list[Path]
     """All that make the model what it is."""
+    notes: list[str]
+    """What was skipped or merged."""
 
     @cached_property
     def digest(self) -> str:
@@ -87,19 +97,39 @@ def _as_read(value: ir.Value, weight: Weight) -> tuple[ir.Value, bool]:
     return flipped, True
 
 
-def load_checkpoint(folder: Path, *, trust_remote_code: bool = False) -> Checkpoint:
-    config = read_json(folder / "config.json")
-    files = checkpoint_files(folder)
+def load_checkpoint(
+    folder: Path, *, adapter: Path | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
+    """`adapter` is a PEFT folder. One that lies in `folder` itself need not be given."""
+    config, files = read_json(folder / "config.json"), shards_of(folder)
     _check_loadable(folder, config, files, trust_remote_code)
-    stored = read_weights(files)
-    with _loading(folder), clean_view(folder) as view:
-        model = _empty_model(view, trust_remote_code)
-    weights = _look_up(folder, config, model, stored)
+    stored, lora = read_weights(files), _adapter(folder, adapter, trust_remote_code)
+    notes, further = other_files(folder, files, stored)
+    with clean_view(folder) as view, _loading(folder, view):
+        model = _empty_model(view, trust_remote_code, lora.vocab if lora else None)
+    weights = _look_up(folder, config, model, stored, lora)
     _check_complete(folder, model, weights)
+    notes += account_for(folder, model, [*stored, *further], weights)
+    _check_types(folder, model, weights)
+    if "auto_map" in config and type(model).__module__.startswith("transformers."):
+        notes.append(f"Skipped the model's own code, for transformers' {type(model).__name__}.")
+    if lora is not None:
+        notes.append(f"Merged the adapter {lora.folder}.")
     fill(model, weights)
-    code = sorted(folder.glob("*.py")) if trust_remote_code else []
-    settings = [path for name in _SETTINGS if (path := folder / name).is_file()]
-    return Checkpoint(folder, model, weights, [*files, *settings, *code])
+    files += [path for name in _SETTINGS if (path := folder / name).is_file()]
+    files += sorted(folder.glob("*.py")) if trust_remote_code else []
+    return Checkpoint(folder, model, weights, files + (lora.files if lora else []), notes)
+
+
+def _adapter(folder: Path, given: Path | None, trust_remote_code: bool) -> Adapter | None:
+    beside = (folder / ADAPTER_CONFIG).exists() or any(folder.glob("adapter_model.*"))
+    if beside and given and not given.samefile(folder):
+        raise SourceError(
+            f"{folder} holds an adapter of its own, and {given} is another. Only one can be "
+            "merged: move the first away, or leave out --adapter."
+        )
+    home = folder if beside else given
+    return Adapter(home, trust_remote_code=trust_remote_code) if home else None
 
 
 Decoding = Callable[[Path, dict[str, Any], Weights], Weights]
@@ -109,12 +139,27 @@ them with those that it understands replaced, such as a module's packed values a
 `Weight` named `MODULE.weight`, whose `sources` list them."""
 
 
-def _look_up(folder: Path, config: dict[str, Any], model: Any, stored: Weights) -> Weights:
+def _look_up(
+    folder: Path, config: dict[str, Any], model: Any, stored: Weights, lora: Adapter | None
+) -> Weights:
     """The one place where a parameter gets its value."""
+    plain = stored
     for decode in DECODINGS:
         stored = decode(folder, config, stored)
+    if stored == plain and (declared := declared_quantization([folder], config)):
+        raise SourceError(
+            f"In {folder}, {declared} declares a quantization that cannot be read. Build the model "
+            "from before it was quantized."
+        )
+    naming = Naming(model)
+    if lora is not None:  # Its changes to what is converted, such as one expert, go in first.
+        stored = lora.merge(stored, model, lambda name: None if naming.renamed(name) else name)
     with _loading(folder):
-        return by_parameter(model, stored)
+        weights = by_parameter(model, stored)
+    if lora is not None:
+        weights = lora.merge(weights, model, naming.renamed)
+        lora.check_merged()
+    return weights
 
 
 def _check_loadable(folder: Path, config: dict[str, Any], files: list[Path], trusted: bool) -> None:
@@ -135,8 +180,10 @@ def _check_loadable(folder: Path, config: dict[str, Any], files: list[Path], tru
         )
 
 
-def _empty_model(folder: Path, trust_remote_code: bool) -> Any:
+def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if vocab:
+        config.get_text_config().vocab_size = vocab
     auto = transformers.AutoModelForCausalLM
     if "text_config" in config.sub_configs and type(config) not in auto._model_mapping:
         auto = transformers.AutoModelForImageTextToText
@@ -154,7 +201,13 @@ def _empty_model(folder: Path, trust_remote_code: bool) -> Any:
 
 def _check_complete(folder: Path, model: Any, weights: Weights) -> None:
     wanted = model.state_dict()
-    if missing := sorted(name for name in wanted if name not in weights):
+    optional = "|".join([TOWERS.pattern, *(model._keys_to_ignore_on_load_missing or ())])
+    lacking = sorted(name for name in wanted if name not in weights)
+    if missing := [
+        name
+        for name in lacking
+        if not (TOWERS.search(name) if wanted[name].is_meta else re.search(optional, name))
+    ]:
         raise SourceError(
             f"{folder} lacks {len(missing)} of a causal language model's weights, such as "
             f"{missing[0]}. Use the complete checkpoint."
@@ -167,13 +220,23 @@ def _check_complete(folder: Path, model: Any, weights: Weights) -> None:
             )
 
 
+def _check_types(folder: Path, model: Any, weights: Weights) -> None:
+    wanted = model.state_dict()
+    for name, weight in weights.items():
+        if wanted[name].is_floating_point() and not weight.dtype.is_floating_point:
+            raise SourceError(
+                f"In {folder}, {weight.sources[0]} holds quantized values ({weight.dtype}) with no "
+                "scales. Use the complete checkpoint, with the config that the quantizer saved."
+            )
+
+
 @contextmanager
-def _loading(folder: Path) -> Iterator[None]:
+def _loading(folder: Path, view: Path | None = None) -> Iterator[None]:
     try:
         with quiet():
             yield
     except Exception as error:  # a model's code may raise anything
-        cause = first_line(error)
+        cause = first_line(error).replace(str(view or folder), str(folder))
         raise SourceError(f"Cannot load {folder} as a causal language model: {cause}.") from error
 
 

@@ -13,30 +13,47 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from clikart_builder.sources.weights import Weight, Weights
 
 
+class Naming:
+    """transformers' own rules for renaming and converting a checkpoint's tensors on load."""
+
+    def __init__(self, model: Any) -> None:
+        self.wanted, self._prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+        self.converter_of = {p: rule for rule in self._converters for p in rule.source_patterns}
+
+    def target(self, key: str) -> tuple[str | None, str | None]:
+        """The parameter that a tensor goes into, and the pattern that converts it on the way."""
+        name, pattern = loading.rename_source_key(
+            key, self._renamings, self._converters, self._prefix, self.wanted
+        )
+        if name in self.wanted:
+            return name, pattern
+        return key if key in self.wanted else None, None
+
+    def renamed(self, key: str) -> str | None:
+        """The parameter that a tensor becomes as it is."""
+        name, pattern = self.target(key)
+        return None if pattern else name
+
+
 def by_parameter(model: Any, stored: Weights) -> Weights:
-    """`stored` under the names of `model`, renamed and converted by transformers' own rules.
+    """`stored` under the names of `model`.
 
     Parameters that are tied get one and the same weight. Those not found are left out.
     """
-    wanted = model.state_dict(keep_vars=True)
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    converter_of = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-    found: Weights = {}
+    naming, found = Naming(model), Weights()
     parts: dict[str, dict[str, list[Weight]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(stored, key=loading.dot_natural_key):
-        prefix = model.base_model_prefix
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted and key in wanted:
-            name, pattern = key, None
-        if name in wanted and pattern is None:
-            found.setdefault(name, stored[key])
-        elif name in wanted:
+        name, pattern = naming.target(key)
+        if name and pattern:
             parts[name][pattern].append(stored[key])
+        elif name:
+            found.setdefault(name, stored[key])
     for name, given in parts.items():
-        found |= _converted(model, name, converter_of[next(iter(given))], dict(given))
-    return _tied({name: found[name] for name in found if name in wanted}, wanted)
+        found |= _converted(model, name, naming.converter_of[next(iter(given))], dict(given))
+    return _tied({name: found[name] for name in found if name in naming.wanted}, naming.wanted)
 
 
 def _converted(model: Any, first: str, rule: Any, parts: dict[str, list[Weight]]) -> Weights:

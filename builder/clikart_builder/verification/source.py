@@ -17,6 +17,7 @@ def verify(
     bundle: str | os.PathLike[str],
     source: str | os.PathLike[str] | None = None,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     backend: str = "auto",
     quick: bool = False,
     trust_remote_code: bool = False,
@@ -27,11 +28,16 @@ def verify(
     opened.check()
     backend = choose_backend(opened, backend)
     try:
-        model = resolve(source or opened.manifest.source, trust_remote_code=trust_remote_code)
+        model = resolve(
+            source or opened.manifest.source,
+            adapter=adapter or opened.manifest.adapter,
+            trust_remote_code=trust_remote_code,
+        )
     except SourceError as error:
-        if source:
+        if source or adapter:
             raise
-        raise SourceError(f"{error} If the bundle's source has moved, give --source.") from error
+        flags = "--source or --adapter" if opened.manifest.adapter else "--source"
+        raise SourceError(f"{error} If the bundle's source has moved, give {flags}.") from error
     built = opened.manifest.signature
     further = [output.name for output in built.further]
     decoder = model.decoder(outputs=further, embeddings=built.embedding_size > 0)
@@ -44,7 +50,7 @@ def verify(
             "from. Give that model as --source, or build again."
         )
     report = verify_bundle(
-        opened, oracle_for(decoder, opened.manifest), backend=backend, quick=quick, **load
+        opened, oracle_for(model, decoder, opened.manifest), backend=backend, quick=quick, **load
     )
     # Another exporter release writes other bytes for the same model, so this alone is no failure.
     changes = opened.manifest.ops if opened.manifest.amended else ()

@@ -1,0 +1,70 @@
+"""A checkpoint's answers, from transformers itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from clikart_builder.decoder.inner import HIDDEN_STATES
+from clikart_builder.decoder.load import Decoder
+from clikart_builder.decoder.oracle import Oracle
+from clikart_trt.check.answers import Answer, Sequences
+from clikart_trt.check.stand_ins import stand_ins
+
+if TYPE_CHECKING:
+    from clikart_builder.sources.checkpoint import Checkpoint
+
+_CHUNK = 512
+"""Tokens at a time, since eager attention holds all of their scores."""
+
+
+class TransformersOracle:
+    """Runs the model's own code in float32, with none of our hooks, a weight at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder) -> None:
+        self._checkpoint, self._decoder = checkpoint, decoder
+        self._names = [output.name for output in decoder.signature.outputs]
+
+    def run(self, sequences: Sequences) -> list[Answer]:
+        return list(map(self._run, sequences))
+
+    def _run(self, tokens: Sequence[int]) -> Answer:
+        from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+        cache = DynamicCache(config=self._checkpoint.model.config)
+        # The mask has the window, and the comparison wants every key.
+        cache.layers = [
+            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+            for layer in cache.layers
+        ]
+        chunks = [self._step(ids, cache) for ids in torch.tensor([tokens]).split(_CHUNK, dim=1)]
+        found = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        if len(found) < len(self._names):  # Only the export has a name for these.
+            (exported,) = Oracle(self._decoder).run([tokens])
+            found = dict(zip(self._names, exported.outputs, strict=True)) | found
+        held = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+        return Answer.of(
+            [found[name] for name in self._names],
+            [layer.keys[0].numpy() for layer in held],
+            [layer.values[0].numpy() for layer in held],
+        )
+
+    def _step(self, ids: torch.Tensor, cache: Any) -> dict[str, np.ndarray]:
+        def embed(module: Any, arguments: Any, rows: torch.Tensor) -> None:
+            if (given := ids < 0).any():
+                rows[given] = torch.from_numpy(stand_ins(ids[given].numpy(), rows.shape[-1]))
+
+        with self._checkpoint.model.get_input_embeddings().register_forward_hook(embed):
+            output = self._checkpoint.run(
+                input_ids=ids.clamp(min=0),
+                past_key_values=cache,
+                use_cache=True,
+                output_hidden_states=len(self._names) > 1,
+            )
+        named = {"logits": output.logits}
+        for index, state in enumerate(output.get(HIDDEN_STATES) or ()):
+            named[f"{HIDDEN_STATES}.{index}"] = named[HIDDEN_STATES] = state
+        return {name: named[name][0].numpy() for name in self._names if name in named}
