@@ -15,6 +15,7 @@ from clikart_trt.backends import host
 from clikart_trt.backends.concat import ConcatBackend
 from clikart_trt.backends.tensorrt.concat import ConcatEngine
 from clikart_trt.backends.tensorrt.packed import PackedEngines
+from clikart_trt.bundle import weights as owned
 from clikart_trt.cache import Cache, KVCache
 from clikart_trt.cache.concat.cache import ConcatCache
 from clikart_trt.runner import Runner
@@ -70,6 +71,8 @@ def open_bundle(
         fingerprint=manifest.fingerprint,
     )
 
+    weights = owned.load_weights(bundle, device, None if name == host.CPU else dtype)
+
     def executors(cache: KVCache) -> Executors:
         return Executors(
             manifest.ops,
@@ -78,14 +81,15 @@ def open_bundle(
             dtype=dtype,
             max_tokens=limits.max_tokens,
             replaced={AttentionParams: attention} if attention else {},
+            weights=weights,
         )
 
     if name == host.CPU:
         from clikart_trt.backends.onnxruntime import OnnxRuntimeBackend
 
         # The host's budget is a share of all its memory, not of what is free.
-        weights = sum(r.size for file, r in manifest.files.items() if file.startswith(name))
-        cache = new_cache(reserve_bytes=weights, **cache_options)
+        held = sum(r.size for f, r in manifest.files.items() if f.startswith((name, owned.FOLDER)))
+        cache = new_cache(reserve_bytes=held, **cache_options)
         return cache, OnnxRuntimeBackend(bundle, executors(cache))
 
     engines = PackedEngines(bundle, name, device)

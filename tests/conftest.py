@@ -10,6 +10,8 @@ import torch
 
 # Tests may import onnxruntime before our packages, which would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# Triton reads it when it is imported.
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
 
 NEEDS = {
     "gpu": ("no CUDA GPU", torch.cuda.is_available),

@@ -20,6 +20,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.bundle import Bundle, BundleWriter
 from clikart_trt.bundle.manifest import Manifest
+from clikart_trt.bundle.weights import write_weights
 from clikart_trt.check import probe
 from clikart_trt.check.answers import at_rows, lengths_of
 from clikart_trt.check.schedule import schedule
@@ -69,6 +70,8 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             thin.write(writer.folder / probe.FILE)
         with show.stage("Check the rewrite and measure ranges"):
             calibration = calibrate(analysis, samples.tokens, samples.answers)
+        for index, read in analysis.weights.items():
+            write_weights(writer.folder, index, read())
         maker = ArtifactMaker(analysis, calibration.ranges, samples, options, writer.folder, show)
         manifest = Manifest(
             source=source.name,

@@ -46,6 +46,7 @@ class Progress:
         weights = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         floats = sum(t.nbytes for t in tensors if t is not None and t.dtype.is_floating_point())
         on_gpu = weights if dtype == "float32" else weights - floats // 2
+        on_gpu += sum(op.weight_bytes for op in analysis.ops)
         per_token = 2 * values_per_token(analysis.layout, signature, analysis.ops)
         cache = per_token * limits.max_sequences * limits.max_seq_len
         self.say(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 
 from clikart_plugins.errors import ClikartError
+from clikart_trt.bundle.program import LOGIT_ROWS
 
 if TYPE_CHECKING:
     from clikart_plugins.ops.executors import Executors
@@ -38,7 +40,7 @@ class OpStage:
 
     def run(self, tensors: Tensors) -> None:
         op, inputs = self._executors.ops[self._index], [tensors[name] for name in self.inputs]
-        shapes = op.output_shapes([tensor.shape for tensor in inputs])
+        shapes = op.output_shapes([tensor.shape for tensor in inputs], partial(getattr, op))
         types = op.output_types([tensor.dtype for tensor in inputs])
         outputs = list(map(self._allocate, self.outputs, shapes, types))
         self._executors.run(self._index, *inputs, *outputs)
@@ -62,9 +64,17 @@ def load_stages(
     return stages
 
 
+def head_of(stages: Sequence[Stage]) -> Sequence[Stage]:
+    """The last stages, which work on the wanted rows, and may run again for further rows."""
+    return stages[next((i for i, s in enumerate(stages) if LOGIT_ROWS in s.inputs), -1) :]
+
+
 def last_uses(stages: Sequence[Stage]) -> list[list[str]]:
-    """For each stage, the names of its tensors that no later stage reads."""
+    """For each stage, the names of the tensors that no later stage, or further turn, reads."""
     last = {name: i for i, stage in enumerate(stages) for name in (*stage.inputs, *stage.outputs)}
+    head = head_of(stages)
+    made = {name for stage in head for name in stage.outputs}
+    last |= {n: len(stages) - 1 for stage in head for n in stage.inputs if n not in made}
     spent: list[list[str]] = [[] for _ in stages]
     for name, index in last.items():
         spent[index].append(name)
@@ -75,11 +85,12 @@ class ProgramLoop:
     def __init__(self, stages: Sequence[Stage], outputs: Sequence[str]) -> None:
         self.stages = stages
         self._spent = [[name for name in own if name not in outputs] for own in last_uses(stages)]
-        self._spent[-1] = []  # so that the last stage can run again, for further rows
+        self._spent[-1] = []  # so that the head can run again, for further rows
 
-    def run(self, tensors: Tensors) -> None:
+    def run(self, tensors: Tensors, *, head_only: bool = False) -> None:
         """Adds the outputs to `tensors`, and drops any other tensor after its last reader."""
-        for stage, spent in zip(self.stages, self._spent, strict=True):
+        first = -len(head_of(self.stages)) if head_only else 0
+        for stage, spent in zip(self.stages[first:], self._spent[first:], strict=True):
             stage.run(tensors)
             for name in spent:
                 del tensors[name]

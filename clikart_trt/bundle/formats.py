@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
-from clikart_plugins.ops import AnyOp
+from clikart_plugins.ops import AttentionParams
 from clikart_trt.bundle.manifest import (
     FORMAT_VERSION,
     Manifest,
@@ -65,7 +65,7 @@ def _typed(kind: type[T], data: Any, where: str) -> T:
 def _from_version_1(data: dict[str, Any]) -> None:
     """It had attention as its only op, with padded head sizes alone, and files for a program."""
     signature = _typed(Signature, data["signature"], "manifest.signature")
-    ops = _typed(list[AnyOp], data.pop("layers"), "manifest.layers")
+    ops = _typed(list[AttentionParams], data.pop("layers"), "manifest.layers")
     for index, own in enumerate(signature.layer_specs() if ops else ()):
         sizes = own.unpadded or (own.head_dim, own.head_dim)
         if min(sizes) < ops[index].head_dim:

@@ -10,7 +10,7 @@ A packed program, of the paged and continuous layouts, has these tensors:
     output.NAME   [rows, ...] float32, for each further output
 
 A graph reads the program's inputs and the outputs of earlier stages, by name. Every dimension is a
-number, "tokens" or "rows". Only the last graph reads `logit_rows`.
+number, "tokens" or "rows". Only the graphs after the last op with a state read `logit_rows`.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any
@@ -69,7 +69,7 @@ def _show(facts: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for line in _summary(facts):
         console.print(line, soft_wrap=True)
-    for section in (_inputs, _layers, _profiles, _backends, _cost):
+    for section in (_inputs, _layers, _experts, _profiles, _backends, _cost):
         headings, *rows = section(facts)
         if rows:
             columns = (Column(heading, overflow="fold") for heading in headings)
@@ -119,13 +119,27 @@ def _inputs(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
 def _layers(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
     yield "Layers", "Heads", "KV heads", "Head size", "Scale", "Features"
     alike = defaultdict(list)
-    for index, layer in enumerate(facts["layers"]):
+    for index, layer in enumerate(each for each in facts["layers"] if "kv_heads" in each):
         features = [f"{name} {layer[name]:g}" for name in ("window", "softcap") if layer[name]]
         features += ["ALiBi"] * bool(layer["alibi_slopes"]) + ["sinks"] * bool(layer["sinks"])
         sizes = layer["heads"], layer["kv_heads"], layer["head_dim"]
         alike[*sizes, f"{layer['scale']:.4g}", ", ".join(features) or "-"].append(index)
     for row, indices in alike.items():
         yield _spans(indices), *row
+
+
+def _experts(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
+    yield "Expert products", "Experts", "Chosen", "Sizes", "Activation", "Weights"
+    alike: Counter[tuple[Any, ...]] = Counter()
+    for layer in (each for each in facts["layers"] if each["kind"] == "experts"):
+        up, down = layer["up"], layer["down"]
+        sizes = [up["columns"], *([down["columns"], down["rows"]] if down else [up["rows"]])]
+        gated = "gated " * (layer["gating"] != "none")
+        function = gated + layer["activation"]["function"] if down else "-"
+        shape = " > ".join(map(str, sizes))
+        alike[layer["experts"], layer["top_k"], shape, function, up["element"]] += 1
+    for row, count in alike.items():
+        yield count, *row
 
 
 def _spans(indices: list[int]) -> str:

@@ -154,7 +154,7 @@ class Trace:
             elif node.domain == DOMAIN:
                 kind = OP_TYPES[node.op_type]
                 types = kind.output_types([_dtype(value) for value in inputs])
-                shapes = kind.output_shapes([self.shape(value) for value in inputs])
+                shapes = kind.output_shapes([*map(self.shape, inputs)], node.attributes.get_int)
                 for output, dtype, sizes in zip(node.outputs, types, shapes, strict=True):
                     self._record(output, dtype, tuple(sizes), data=True)
             elif node.op_type == "If" and inputs[0] not in self.data:

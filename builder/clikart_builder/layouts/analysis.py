@@ -1,6 +1,6 @@
 """Everything that can be known of a build without reading a weight. `inspect` shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ import onnx_ir as ir
 from clikart_builder.decoder.load import Decoder
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
+from clikart_builder.layouts.packed.match import ReadWeights
 from clikart_builder.layouts.packed.pack import Packed, pack
 from clikart_builder.layouts.profiles import DEFAULT_BATCH, default_kv, make_profiles
 from clikart_builder.layouts.survey import NotPageable, Survey, past_limit_error
@@ -44,6 +45,11 @@ class Analysis:
     @property
     def layers(self) -> Sequence[Spec]:
         return cache_layers(self.layout, self.signature, self.ops)
+
+    @property
+    def weights(self) -> Mapping[int, ReadWeights]:
+        """Those that the ops own."""
+        return self.packed.weights if self.packed and self.ops else {}
 
     @property
     def amended(self) -> bool:

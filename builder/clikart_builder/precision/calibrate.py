@@ -6,6 +6,7 @@ tokens, and compares the logits with the source's.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -133,12 +134,18 @@ class _CheckedRun(PackedRun):
         self.data = dependents(self.model.graph, self.model.graph.inputs[:1], shapes=False)
         self.ranges: dict[str, float] = {}
 
-    def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
+    def run_op(
+        self, op: Op, inputs: list[torch.Tensor], lengths: list[int], **owned: Any
+    ) -> list[torch.Tensor]:
         for index in (*map(op.inputs.index, op.stored), *range(len(op.inputs), len(inputs))):
             inputs[index] = inputs[index].clone()
             last, scale = inputs[index][-lengths[-1] :], fp8_scale(_largest(inputs[index].numpy()))
             last.copy_((last / scale).to(FP8).float() * scale)
-        return super().run_op(op, inputs, lengths)
+        return super().run_op(op, inputs, lengths, **owned)
+
+    def narrow(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        self.ranges[name] = max(self.ranges.get(name, 0.0), _largest(value.numpy()))
+        return value
 
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         into_ops = (v for v in piece.outputs if any(n.domain == DOMAIN for n in v.consumers()))
@@ -146,7 +153,8 @@ class _CheckedRun(PackedRun):
         outputs = [*piece.outputs, *peaks.values()]
         evaluate = Evaluator(piece.inputs, outputs, self.model.opset_imports)
         results = evaluate(arrays)
-        self.ranges |= {name: float(results.pop(peak)) for name, peak in peaks.items()}
+        for name, peak in peaks.items():
+            self.ranges[name] = max(self.ranges.get(name, 0.0), float(results.pop(peak)))
         if self.first_moved(piece, piece.outputs, evaluate, arrays, results) is not None:
             inner = [v for node in piece.nodes for v in node.outputs if token_axis(v) is not None]
             evaluate = Evaluator(piece.inputs, inner, self.model.opset_imports)

@@ -77,7 +77,8 @@ def convert(
 
     calls = [node for node in graph if node.domain == DOMAIN]
     attention = choose(
-        [*ends, *(v for n in calls for v in reads(n))], "The range of attention's inputs"
+        [*ends, *(v for n in calls for v in (*reads(n), *n.outputs))],
+        "The range in attention or the experts",
     )
     if dtype == "float32" and not calls:
         return Converted(model, dtype, dtype)

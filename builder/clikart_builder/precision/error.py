@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from clikart_builder.decoder.oracle import Oracle, Reference
 from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.finish import op_nodes
 from clikart_builder.layouts.packed.pack import Packed
 from clikart_builder.layouts.packed.run import PackedRun
 from clikart_builder.precision.rounding import with_rounding
@@ -16,6 +18,17 @@ from clikart_trt.check.answers import Answer, Sequences, token_errors, typical
 
 MOST_ROUNDING = 0.2
 """Of the largest logit, for a typical token. In bfloat16, SmolLM2-135M's is about 0.01."""
+
+
+class _RoundedRun(PackedRun):
+    """Rounds inside the ops too."""
+
+    def __init__(self, packed: Packed, converted: ir.Model) -> None:
+        super().__init__(packed)
+        self._dtype = getattr(torch, str(op_nodes(converted)[0].outputs[0].dtype).lower())
+
+    def narrow(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        return value.to(self._dtype).float()
 
 
 def rounding_of(got: Sequence[Answer], expected: Sequence[Answer]) -> Rounding:
@@ -31,7 +44,7 @@ def measure_rounding(
     run: Reference = (
         Oracle(analysis.decoder, model)
         if analysis.layout == "concat"
-        else PackedRun(Packed(model, analysis.ops))
+        else _RoundedRun(Packed(model, analysis.ops, analysis.weights), converted)
     )
     rounding = rounding_of(run.run(tokens), exact)
     if rounding.typical > MOST_ROUNDING or not np.isfinite(rounding.largest):

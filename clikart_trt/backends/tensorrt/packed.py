@@ -59,10 +59,10 @@ class PackedEngines:
             loop.run(tensors)
 
     def _run_head(self, step: StepTensors) -> None:
-        """The last stage's inputs are where the step left them."""
+        """The head's inputs are where the step left them."""
         loop, tensors = self._loops[step.bucket]
         with self._executing():
-            loop.stages[-1].run(tensors)
+            loop.run(tensors, head_only=True)
 
     def _executing(self) -> AbstractContextManager[None]:
         return self._host.executing() if self._host else nullcontext()

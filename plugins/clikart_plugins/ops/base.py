@@ -10,9 +10,10 @@ takes packed tokens, and keeps these rules:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from clikart_plugins.state import CacheLayout, Spec, State
 
@@ -23,6 +24,16 @@ DOMAIN = "clikart"
 """Of the ONNX nodes. A node's attribute `layer` is its index among the model's ops."""
 
 T = TypeVar("T")
+
+_ITEM_BYTES = {None: 2, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
+
+
+class Weight(NamedTuple):
+    """A tensor that an op owns. It is in no graph or plan."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """None for floats that a bundle stores as the source did, and a GPU in the op's type."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +46,22 @@ class Op:
     op_type: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
     """Activations in the op's 16-bit type, each with the tokens on its first axis."""
+    integers: ClassVar[tuple[str, ...]] = ()
+    """The inputs that are int32 instead. Never the first."""
     outputs: ClassVar[tuple[str, ...]]
     stored: ClassVar[tuple[str, ...]] = ()
     """The inputs that become its state's keys and values."""
     attributes: ClassVar[dict[str, str]]
     """The fields that a plan stores, each as "int32" or "float32"."""
+    routed: ClassVar[bool] = False
+    """Whether a router chooses what it computes, so that rounding can tip a token's result over."""
 
     @classmethod
-    def output_shapes(cls, shapes: Sequence[Sequence[T]]) -> list[Sequence[T]]:
-        """Sizes may be numbers or TensorRT's expressions. By default, the first input's shape."""
+    def output_shapes(
+        cls, shapes: Sequence[Sequence[T]], size: Callable[[str], T]
+    ) -> list[Sequence[T]]:
+        """Sizes may be numbers or TensorRT's expressions, and `size` gives an int32 attribute as
+        one. By default, the first input's shape."""
         return [shapes[0]] * len(cls.outputs)
 
     @classmethod
@@ -57,9 +75,13 @@ class Op:
         return 1
 
     @property
+    def weights(self) -> dict[str, Weight]:
+        return {}
+
+    @property
     def weight_bytes(self) -> int:
-        """The GPU memory of the weights that it owns, which are in no plan."""
-        return 0
+        """The GPU memory of its `weights`."""
+        return sum(math.prod(shape) * _ITEM_BYTES[dtype] for shape, dtype in self.weights.values())
 
     def state(self, layout: CacheLayout) -> Spec | int | None:
         """What it keeps for a sequence, or the index of the earlier op whose state it reads."""
@@ -85,10 +107,17 @@ def states_of(ops: Sequence[Op], layout: CacheLayout) -> list[State]:
     return sorted(states.values(), key=lambda state: bool(state.spec.encoder_len))
 
 
+def first_on_rows(ops: Sequence[Op]) -> int:
+    """No token sees another after the last op with a state. So the ops from this index on take
+    only the tokens whose logits are wanted."""
+    return max((i + 1 for i, op in enumerate(ops) if op.state("paged") is not None), default=0)
+
+
 class Executor(Protocol):
     """Runs all of a model's ops of one kind: plan once per step, run once per op.
 
     It is made as `Class(ops, pools, dtype=, max_tokens=)`, with each op's `LayerPool` or None.
+    Ops that own weights also get `weights=`, with each op's tensors by name.
     A kernel also has `enqueue(layer, tokens, *addresses, indices, stream)`, for the plugin.
     """
 

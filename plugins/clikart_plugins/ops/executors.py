@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_plugins.ops.base import Executor, Op, states_of
+from clikart_plugins.ops.experts.kernel import KernelExperts
+from clikart_plugins.ops.experts.params import ExpertsParams
+from clikart_plugins.ops.experts.reference import ReferenceExperts, plain_experts
 
 if TYPE_CHECKING:
     import torch
@@ -22,13 +26,16 @@ MakeExecutor = Callable[..., Executor]
 class Implementation(NamedTuple):
     definition: Callable[..., Any]
     """`definition(op, *inputs)`: the output, or a tuple of them, for one whole sequence.
-    An op that reads another's state gets that one's `stored` inputs after its own."""
+    An op that reads another's state gets that one's `stored` inputs after its own.
+    An op that owns weights gets them as `weights=`, and `narrow=` to call on each inner value
+    that its kernel holds in 16 bits."""
     reference: MakeExecutor
     kernel: MakeExecutor
 
 
 IMPLEMENTATIONS: dict[type[Op], Implementation] = {
-    AttentionParams: Implementation(plain_attention, ReferenceAttention, KernelAttention)
+    AttentionParams: Implementation(plain_attention, ReferenceAttention, KernelAttention),
+    ExpertsParams: Implementation(plain_experts, ReferenceExperts, KernelExperts),
 }
 
 
@@ -37,8 +44,8 @@ def _kind_of(op: Op) -> type[Op]:
     return next(kind for kind in type(op).__mro__ if kind in IMPLEMENTATIONS)
 
 
-def run_uncached(op: Op, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    results = IMPLEMENTATIONS[_kind_of(op)].definition(op, *inputs)
+def run_uncached(op: Op, inputs: Sequence[torch.Tensor], **owned: Any) -> list[torch.Tensor]:
+    results = IMPLEMENTATIONS[_kind_of(op)].definition(op, *inputs, **owned)
     return [part.contiguous() for part in (results if isinstance(results, tuple) else [results])]
 
 
@@ -54,8 +61,10 @@ class Executors:
         dtype: torch.dtype,
         max_tokens: int,
         replaced: Mapping[type[Op], MakeExecutor],
+        weights: Mapping[int, Mapping[str, torch.Tensor]] | None = None,
     ) -> None:
-        """`pools` are the cache's. `replaced` gives another executor for some kinds."""
+        """`pools` are the cache's. `replaced` gives another executor for some kinds.
+        `weights` are those that the ops own, by the op's index."""
         self.ops = ops
         states = zip(states_of(ops, "paged"), pools, strict=True)
         pool_of = {reader: pool for state, pool in states for reader in state.readers}
@@ -65,6 +74,8 @@ class Executors:
             own = [index for index, op in enumerate(ops) if _kind_of(op) is kind]
             usual = IMPLEMENTATIONS[kind]
             make = replaced.get(kind) or (usual.kernel if kernels else usual.reference)
+            if weights and own[0] in weights:
+                make = partial(make, weights=[weights[index] for index in own])
             executor = self.by_kind[kind] = make(
                 [ops[i] for i in own], [*map(pool_of.get, own)], dtype=dtype, max_tokens=max_tokens
             )

@@ -31,7 +31,8 @@ def field_types(kind: type[Op]) -> dict[str, str]:
 
 def plugin_fields(index: int, op: Op) -> Fields:
     """The attributes of the node of op number `index`. A feature that it lacks has none."""
-    values, types = {"layer": index} | vars(op), field_types(type(op))
+    types = field_types(type(op))
+    values = {"layer": index} | {name: getattr(op, name) for name in op.attributes}
     present = [name for name in types if values[name] is not None and values[name] is not False]
     return {name: np.array(values[name], types[name]) for name in present}
 

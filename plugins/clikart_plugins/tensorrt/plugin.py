@@ -49,13 +49,19 @@ class OpPlugin:
         return self._kind.output_types(input_types)
 
     def get_output_shapes(self, inputs: list[Any], shape_inputs: Any, builder: Any) -> list[Any]:
-        return self._kind.output_shapes(inputs)
+        def size(name: str) -> Any:
+            return builder.constant(int(self._fields[name][0]))
+
+        shapes = self._kind.output_shapes(inputs, size)
+        return [
+            self.trt.DimsExprs(shape) if isinstance(shape, tuple) else shape for shape in shapes
+        ]
 
     def supports_format_combination(self, pos: int, in_out: list[Any], num_inputs: int) -> bool:
         trt, desc = self.trt, in_out[pos].desc
         if pos == 0:
             types = [trt.DataType.HALF, trt.DataType.BF16]
-        elif pos < len(self._kind.inputs):
+        elif pos < len(self._kind.inputs) and self._kind.inputs[pos] not in self._kind.integers:
             types = [in_out[0].desc.type]
         elif pos < num_inputs:
             types = [trt.DataType.INT32]

@@ -70,11 +70,13 @@ class ImitatedGraph:
 
 
 def imitate_capture(monkeypatch):
-    """Makes `CudaGraphs` capture on the CPU, with the double and the shim as its device.
+    """Makes `CudaGraphs` capture on the CPU, with the double, the shim and Triton's interpreter as
+    its device.
 
     As on a GPU, nothing runs during capture, and a replay runs no Python of ours: every shape,
     address and kernel argument stays as it was captured.
     """
+    from triton.runtime.interpreter import GridExecutor
 
     @contextmanager
     def capture(graph, *, pool, stream, capture_error_mode):
@@ -94,7 +96,11 @@ def imitate_capture(monkeypatch):
 
         return launch
 
+    def interpret(*arguments, real=GridExecutor.__call__, **constants):
+        submit(lambda: real(*arguments, **constants))
+
     monkeypatch.setattr(ShimLauncher, "load", load)
+    monkeypatch.setattr(GridExecutor, "__call__", interpret)
     monkeypatch.setattr(cuda_graphs, "can_capture", lambda device: True)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", ImitatedGraph)

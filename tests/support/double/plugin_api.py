@@ -15,6 +15,7 @@ def stand_ins():
     registry = IPluginRegistry()
     return {name: type(name, (), {}) for name in (*INTERFACES, "IPluginCreatorV3One")} | {
         "DataType": IntEnum("DataType", "FLOAT HALF BF16 INT32 INT64 BOOL"),
+        "DimsExprs": tuple,
         "PluginCapabilityType": IntEnum("PluginCapabilityType", "CORE BUILD RUNTIME"),
         "PluginField": PluginField,
         "PluginFieldCollection": list,
@@ -29,7 +30,10 @@ def stand_ins():
 def from_lean():
     import tensorrt_lean
 
-    return {name: getattr(tensorrt_lean, name, stand_in) for name, stand_in in stand_ins().items()}
+    real = {name: getattr(tensorrt_lean, name, stand_in) for name, stand_in in stand_ins().items()}
+    return real | {
+        "DimsExprs": tuple
+    }  # The real one holds expressions, which only a builder makes.
 
 
 class PluginField:
@@ -77,7 +81,7 @@ def build(trt, plugin, types, shapes):
     """Takes a plugin through a build on inputs of these types and shapes. Returns what is saved."""
     building = plugin.clone().get_capability_interface(trt.PluginCapabilityType.BUILD)
     output_types = building.get_output_data_types(types)
-    output_shapes = building.get_output_shapes(shapes, [], None)
+    output_shapes = building.get_output_shapes(shapes, [], SimpleNamespace(constant=int))
     assert len(output_types) == len(output_shapes) == building.num_outputs
     tensors = list(map(describe_dynamic, types + output_types, shapes + output_shapes))
     for position in range(len(tensors)):

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import torch
 
+from clikart_plugins.ops import OP_TYPES
 from clikart_trt.backends.tensorrt.engines import DTYPES
 from tests.support.double import dense, memory, plugin_api
 from tests.support.double.builder import (
@@ -140,7 +141,10 @@ class ICudaEngine(Strict):
                 if isinstance(stage, dense.Dense):
                     values |= stage.on_host(values)
                 else:
-                    values[stage.output[0]] = np.zeros_like(values[stage.input[0]])
+                    given = [values[name].shape for name in stage.input]
+                    sizes = {attribute.name: attribute.i for attribute in stage.attribute}
+                    (shape,) = OP_TYPES[stage.op_type].output_shapes(given, sizes.get)
+                    values[stage.output[0]] = np.zeros(shape, np.float32)
             self._traces[key] = {name: value.shape for name, value in values.items()}
         return self._traces[key]
 
@@ -260,7 +264,7 @@ class IExecutionContext(Strict):
         types = [ITensor(self._engine._types[name])._type for name in sources]
         *inputs, out = buffers = [
             torch.empty(shapes[name], dtype=DTYPES[dtype], device=DEVICE)
-            for name, dtype in zip(sources, types, strict=True)
+            for name, dtype in zip([*node.input, *node.output], types, strict=True)
         ]
         memory.submit(lambda: [t.copy_(values[n]) for t, n in zip(inputs, node.input, strict=True)])
         memory.submit(lambda: out.fill_(torch.nan))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx
 import onnx_ir as ir
 
-from clikart_builder.decoder.lowering import attention, dense, quantized, rotary
+from clikart_builder.decoder.lowering import attention, dense, experts, quantized, rotary
 from clikart_builder.decoder.lowering.call import Call
 from clikart_builder.graph.edit import replace, tidy
 from clikart_plugins.errors import ClikartError
@@ -13,6 +13,7 @@ from clikart_plugins.errors import ClikartError
 _ORT = "com.microsoft"
 _RULES: dict[tuple[str, str], Callable[[Call], Sequence[ir.Value | None]]] = {
     ("", "Attention"): attention.standard,
+    ("", "GroupedMatMul"): experts.grouped_matmul,
     ("", "RotaryEmbedding"): rotary.standard,
     ("", "SimplifiedLayerNormalization"): dense.simplified_norm,
     (_ORT, "BiasGelu"): dense.gelu,
@@ -22,7 +23,9 @@ _RULES: dict[tuple[str, str], Callable[[Call], Sequence[ir.Value | None]]] = {
     (_ORT, "Gelu"): dense.gelu,
     (_ORT, "GroupQueryAttention"): attention.group_query,
     (_ORT, "MatMulNBits"): quantized.matmul,
+    (_ORT, "MoE"): experts.moe,
     (_ORT, "MultiHeadAttention"): attention.multi_head,
+    (_ORT, "QMoE"): experts.quantized_moe,
     (_ORT, "QuickGelu"): dense.quick_gelu,
     (_ORT, "RotaryEmbedding"): rotary.contrib,
     (_ORT, "SkipLayerNormalization"): dense.skip_norm,

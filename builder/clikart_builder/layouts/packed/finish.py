@@ -12,14 +12,20 @@ from clikart_trt.bundle import program as packed
 _SIZES = ({packed.TOKENS: 3, packed.ROWS: 2}, {packed.TOKENS: 7, packed.ROWS: 5})
 
 
-def finish(model: ir.Model) -> ir.Model:
+def finish(model: ir.Model, first_on_rows: int) -> ir.Model:
     """Consumes a packed graph that still returns the outputs of every token."""
     traces = annotate(model)
-    _gather_rows(model)
+    _gather_rows(model, first_on_rows)
     _drop_no_ops(model, traces)
     model = tidy(model)
     annotate(model)
     return model
+
+
+def op_nodes(model: ir.Model) -> list[ir.Node]:
+    """In the order of the model's ops, which for parallel branches need not be the graph's."""
+    nodes = (node for node in model.graph if node.domain == DOMAIN)
+    return sorted(nodes, key=lambda node: node.attributes["layer"].as_int())
 
 
 def token_axis(value: ir.Value) -> int | None:
@@ -50,11 +56,10 @@ def annotate(model: ir.Model) -> list[Trace]:
     return traces
 
 
-def _gather_rows(model: ir.Model) -> None:
-    """After the last op no token sees another, so all of that runs on the wanted rows."""
+def _gather_rows(model: ir.Model, first_on_rows: int) -> None:
+    """After the last op with a state no token sees another, so the rest runs on the wanted rows."""
     rows = next(value for value in model.graph.inputs if value.name == packed.LOGIT_ROWS)
-    last = [node for node in model.graph if node.domain == DOMAIN][-1]
-    head = set(ancestors(last.outputs))
+    head = set(ancestors(v for node in op_nodes(model)[:first_on_rows] for v in node.outputs))
     gathered: dict[ir.Value, ir.Value] = {}
     for node in [node for node in model.graph if node not in head]:
         for value in reads(node):

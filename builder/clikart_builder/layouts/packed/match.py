@@ -4,8 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
+import torch
 
 from clikart_plugins.ops import AnyOp
+
+ReadWeights = Callable[[], dict[str, torch.Tensor]]
+"""Gives the tensors of `Op.weights` anew each time, so that they hold no memory."""
 
 
 class Match(NamedTuple):
@@ -17,3 +21,4 @@ class Match(NamedTuple):
     replaces: ir.Value
     result: Callable[..., ir.Value]
     """Makes, from the op's outputs, the value that stands for `replaces`."""
+    weights: ReadWeights | None = None

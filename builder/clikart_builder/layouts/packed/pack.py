@@ -1,6 +1,7 @@
 """Turns a decoder into the packed graph: our ops between dense layers, and tokens end to end."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -8,14 +9,16 @@ from clikart_builder.decoder.load import Decoder
 from clikart_builder.graph.edit import FLOAT, INT32, extract, make_node, op, tidy
 from clikart_builder.layouts.packed.attention.matcher import match_attention
 from clikart_builder.layouts.packed.controls import detach
+from clikart_builder.layouts.packed.experts.matcher import match_experts
 from clikart_builder.layouts.packed.finish import finish
-from clikart_builder.layouts.packed.match import Match
+from clikart_builder.layouts.packed.match import Match, ReadWeights
 from clikart_builder.layouts.survey import Survey
 from clikart_plugins.ops import AnyOp
-from clikart_plugins.ops.base import DOMAIN
+from clikart_plugins.ops.base import DOMAIN, first_on_rows
+from clikart_plugins.tensorrt.host import plugin_fields
 from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, POSITION_IDS, Interface, OpCall
 
-MATCHERS = (match_attention,)
+MATCHERS = (match_attention, match_experts)
 _TYPES = {"int32": INT32, "float32": FLOAT}
 
 
@@ -24,6 +27,8 @@ class Packed:
     model: ir.Model
     """float32. Its names are those of `clikart_trt.bundle.program`, and every value has a shape."""
     ops: tuple[AnyOp, ...]
+    weights: Mapping[int, ReadWeights] = field(default_factory=dict)
+    """Of the ops that own some, by index."""
 
 
 def pack(decoder: Decoder, max_seq_len: int) -> Packed:
@@ -50,17 +55,21 @@ def pack(decoder: Decoder, max_seq_len: int) -> Packed:
         substitutes[source] = op.Cast(shaped, to=source.dtype)
     detach(survey, outputs, inputs[POSITION_IDS], substitutes)
     model = extract(list(inputs.values()), outputs, survey.model.opset_imports)
-    return Packed(finish(model), tuple(match.op for match in matches))
+    ops = tuple(match.op for match in matches)
+    weights = {index: match.weights for index, match in enumerate(matches) if match.weights}
+    return Packed(finish(model, first_on_rows(ops)), ops, weights)
 
 
 def _call(index: int, match: Match) -> ir.Value:
     call = OpCall.of(index, match.op)
-    inputs = map(_named, match.inputs, call.inputs)
+    types = (INT32 if name in match.op.integers else FLOAT for name in match.op.inputs)
+    inputs = map(_named, match.inputs, call.inputs, types)
+    fields = {name: value.tolist() for name, value in plugin_fields(index, match.op).items()}
     count = len(call.outputs)
-    node = make_node(match.op.op_type, *inputs, outputs=count, domain=DOMAIN, layer=index)
+    node = make_node(match.op.op_type, *inputs, outputs=count, domain=DOMAIN, **fields)
     return match.result(*map(_named, node.outputs, call.outputs))
 
 
-def _named(value: ir.Value, name: str) -> ir.Value:
-    value.name, value.dtype = name, FLOAT
+def _named(value: ir.Value, name: str, dtype: ir.DataType = FLOAT) -> ir.Value:
+    value.name, value.dtype = name, dtype
     return value

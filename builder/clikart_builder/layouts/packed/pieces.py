@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from clikart_builder.graph.edit import ancestors, dependents, extract, reads
-from clikart_builder.layouts.packed.finish import token_axis
+from clikart_builder.layouts.packed.finish import op_nodes, token_axis
 from clikart_builder.layouts.survey import NotPageable
-from clikart_plugins.ops.base import DOMAIN
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ def cut(model: ir.Model) -> list[Piece]:
     made = set(graph.inputs)
     pieces: list[Piece] = []
     owner: dict[ir.Value, Piece] = {}
-    for op in (*(node for node in graph if node.domain == DOMAIN), None):
+    for op in (*op_nodes(model), None):
         outputs = reads(op) if op else list(graph.outputs)
         nodes = ancestors(outputs, made.__contains__)
         inputs = list(dict.fromkeys(v for node in nodes for v in reads(node) if v in made))
@@ -34,9 +33,15 @@ def cut(model: ir.Model) -> list[Piece]:
             if value in owner and value not in owner[value].outputs:
                 owner[value].outputs.append(value)
         pieces.append(Piece(inputs, outputs, nodes))
-        owner.update((v, pieces[-1]) for node in nodes for v in node.outputs if v in live)
+        # A value with several rows for each token cannot be passed on, and is made again.
+        passed = (v for node in nodes for v in node.outputs if v in live and not _flattened(v))
+        owner.update(dict.fromkeys(passed, pieces[-1]))
         made.update(owner, op.outputs if op else ())
     return pieces
+
+
+def _flattened(value: ir.Value) -> bool:
+    return value.shape is not None and value.shape.has_unknown_dim()
 
 
 def piece_models(model: ir.Model) -> list[ir.Model]:

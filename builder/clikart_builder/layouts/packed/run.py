@@ -1,6 +1,7 @@
 """Runs whole sequences through a packed graph, a piece at a time, with no cache."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -25,7 +26,7 @@ Arrays = dict[ir.Value, np.ndarray]
 
 class PackedRun:
     def __init__(self, packed: Packed) -> None:
-        self.model, self.ops = tidy(packed.model), packed.ops
+        self.model, self.ops, self.weights = tidy(packed.model), packed.ops, packed.weights
 
     def run(self, sequences: Sequences) -> list[Answer]:
         """All in one pass, so that each weight is read once."""
@@ -59,10 +60,18 @@ class PackedRun:
                 tensors[EMBEDDINGS] = torch.from_numpy(stand_ins(numbers, int(str(value.shape[1]))))
         return tensors
 
-    def run_op(self, op: Op, inputs: list[torch.Tensor], lengths: list[int]) -> list[torch.Tensor]:
+    def run_op(
+        self, op: Op, inputs: list[torch.Tensor], lengths: list[int], **owned: Any
+    ) -> list[torch.Tensor]:
+        if op.state("paged") is None:
+            return run_uncached(op, inputs, **owned)
         apart = zip(*(tensor.split(lengths) for tensor in inputs), strict=True)
-        results = zip(*(run_uncached(op, own) for own in apart), strict=True)
+        results = zip(*(run_uncached(op, own, **owned) for own in apart), strict=True)
         return [torch.cat(parts) for parts in results]
+
+    def narrow(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """Sees what a GPU holds in 16 bits, in and after the op whose output is `name`."""
+        return value
 
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         return Evaluator(piece.inputs, piece.outputs, self.model.opset_imports)(arrays)
@@ -89,12 +98,14 @@ class _Dense(NamedTuple):
 class _Op:
     def __init__(self, owner: PackedRun, index: int, lengths: list[int]) -> None:
         self._owner, self._op, self._lengths = owner, owner.ops[index], lengths
-        call = OpCall.of(index, self._op)
+        call, self._read = OpCall.of(index, self._op), owner.weights.get(index)
         self.inputs, self.outputs = call.inputs, call.outputs
         if isinstance(source := self._op.state("paged"), int):
             self.inputs += owner.ops[source].tensor_names(source, owner.ops[source].stored)
 
     def run(self, tensors: Tensors) -> None:
         inputs = [tensors[name] for name in self.inputs]
-        results = self._owner.run_op(self._op, inputs, self._lengths)
-        tensors.update(zip(self.outputs, results, strict=True))
+        narrow = partial(self._owner.narrow, self.outputs[0])
+        owned = {"weights": self._read(), "narrow": narrow} if self._read else {}
+        results = self._owner.run_op(self._op, inputs, self._lengths, **owned)
+        tensors.update(zip(self.outputs, map(narrow, results), strict=True))

@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
 import torch
 
-from clikart_builder.graph.edit import FLOAT, ancestors, op, operand, reads
-from clikart_builder.graph.evaluate import Evaluator
+from clikart_builder.graph.edit import operand, reads
 from clikart_builder.graph.trace import StepSize
 from clikart_builder.layouts.packed.attention.regions import Region
+from clikart_builder.layouts.packed.subgraph import Subgraph
 from clikart_builder.layouts.survey import NotPageable, Survey, cropped_error
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import plain_attention
@@ -19,26 +18,6 @@ _HIDDEN = -1e3
 """A key whose score is lowered by this much is masked. The mildest mask in use is -10,000."""
 _HUGE = 1e6
 """A product that saturates any softcap."""
-
-
-class _Stage:
-    """Part of a region, run alone. Its masks and shapes come from the survey's traces."""
-
-    def __init__(self, survey: Survey, inputs: list[ir.Value], outputs: list[ir.Value]) -> None:
-        nodes = ancestors(outputs, lambda value: value in inputs or value not in survey.data)
-        outside = (v for node in nodes for v in reads(node) if v not in survey.data)
-        self._controls = list(dict.fromkeys(v for v in outside if v.const_value is None))
-        self._outputs = [op.Identity(value) for value in outputs]
-        for value in self._outputs:
-            value.dtype = FLOAT
-        self._survey = survey
-        opsets = survey.model.opset_imports
-        self._evaluate = Evaluator([*inputs, *self._controls], self._outputs, opsets)
-
-    def __call__(self, step: StepSize, feeds: dict[ir.Value, np.ndarray]) -> list[np.ndarray]:
-        trace = self._survey.trace(step)
-        results = self._evaluate(feeds | {value: trace.read(value) for value in self._controls})
-        return [results[value] for value in self._outputs]
 
 
 def measure(survey: Survey, region: Region) -> AttentionParams:
@@ -51,8 +30,8 @@ class _Measurement:
         self.steps = [step._replace(batch=1) for step in survey.steps]
         self.logits = operand(region.softmax, 0)
         inputs = [region.q.value, region.k.value, region.v.value, *(v for v, _ in region.past)]
-        self.whole = _Stage(survey, inputs, [region.out.value, self.logits])
-        self.after_product = _Stage(survey, [region.scores], [self.logits])
+        self.whole = Subgraph(survey, inputs, [region.out.value, self.logits])
+        self.after_product = Subgraph(survey, [region.scores], [self.logits])
 
     def refuse(self, cause: str) -> NotPageable:
         return NotPageable(f"in layer {self.region.layer}, {cause}")

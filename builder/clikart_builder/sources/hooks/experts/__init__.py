@@ -1,0 +1,1 @@
+"""Mixtures of experts, whose own code loops over the experts that happened to be chosen."""

@@ -1,0 +1,16 @@
+"""Imports Triton kernels when they are needed, since a CPU build of torch has no Triton."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from clikart_plugins.errors import ClikartError
+
+
+def import_kernels(module: str) -> Any:
+    if find_spec("triton") is None:
+        raise ClikartError(
+            "This model's kernels need Triton, which CUDA builds of torch bring on Linux. "
+            "Install it with `pip install triton`, or on Windows `pip install triton-windows`."
+        )
+    return import_module(module)
