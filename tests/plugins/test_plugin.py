@@ -89,7 +89,7 @@ def assert_life_cycle_attends(trt, folder, layout, device, attention_class):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", INDEX_FIELDS)
+@pytest.mark.parametrize("layout", ["paged", "continuous"])
 def test_enqueue_on_device_pointers(trt, tmp_path, layout):
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_life_cycle_attends(trt, tmp_path, layout, "cuda", KernelAttention)
@@ -107,7 +107,7 @@ class TestOnLean:
     def plugin(self, trt, tmp_path):
         return plugin_api.parse(trt, plugin_nodes(tmp_path)[1])
 
-    @pytest.mark.parametrize("layout", INDEX_FIELDS)
+    @pytest.mark.parametrize("layout", ["paged", "continuous"])
     def test_the_whole_life_cycle(self, trt, tmp_path, layout):
         assert_life_cycle_attends(trt, tmp_path, layout, "cpu", ShimAttention)
 
