@@ -32,6 +32,7 @@ class BuildOptions:
     dtype: DType = "auto"
     backend: str = "auto"
     max_tokens: int | None = None
+    gpu: str | None = None
     piecewise: bool = False
     verify: bool = True
     follow: Follow | None = None

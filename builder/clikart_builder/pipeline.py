@@ -13,6 +13,7 @@ from clikart_builder.precision.samples import sample_sequences
 from clikart_builder.progress import Progress
 from clikart_builder.sources.find import Source, resolve
 from clikart_builder.targets.artifacts import ArtifactMaker
+from clikart_builder.targets.gpus import named_targets
 from clikart_builder.targets.plans import backends_for_host
 from clikart_builder.verification.compare import compare
 from clikart_builder.verification.oracles import oracle_for
@@ -48,6 +49,8 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
     """
     options = BuildOptions(**settings)
     backends, show = backends_for_host(options.backend), Progress(options.progress)
+    for name in backends:
+        named_targets(options.gpu, name)
     with BundleWriter(out) as writer:
         with show.stage("Find the model"):
             source = resolve(

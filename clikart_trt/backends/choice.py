@@ -50,10 +50,13 @@ def _mismatch(bundle: Bundle, name: str) -> str | None:
         return None
     artifact = bundle.manifest.artifacts[name]
     version, gpu = load_library(name).version, host.current_gpu()
+    command = bundle.rebuild_command
     if artifact.tensorrt_version != version:
         fault = f"with {name} {artifact.tensorrt_version}, and {version} is installed"
-    elif gpu is not None and artifact.gpu not in (None, gpu.arch):
+    elif gpu is not None and artifact.gpu and gpu.arch not in artifact.gpu.split(","):
         fault = f"for {artifact.gpu}, and this GPU is the {gpu}"
+        if "--gpu" in bundle.manifest.build_options or name == host.RTX:
+            command += f" --gpu {gpu.arch}"  # The last one counts.
     else:
         return None
-    return f"The plans in {bundle.path} were built {fault}. Rebuild them: {bundle.rebuild_command}"
+    return f"The plans in {bundle.path} were built {fault}. Rebuild them: {command}"

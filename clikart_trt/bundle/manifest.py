@@ -53,11 +53,13 @@ class Artifact:
     """The type of the ops' inputs and outputs, and of the cache."""
     tensorrt_version: str | None = None
     gpu: str | None = None
-    """What the plans are tied to, such as "sm_90". None where they run on any supported GPU."""
+    """What the plans run on, such as "sm_90" or "sm_89,sm_120". None for any supported GPU."""
+    activations: tuple[str, ...] = ()
+    """The types that products quantize their inputs to, such as "fp8"."""
     cost: Cost | None = None
     """None on the CPU, and in a bundle of format 1."""
     rounding: Rounding | None = None
-    """Of this backend's graph, run on the CPU. Likewise."""
+    """Of this backend's graph, run on the CPU. None where it is all float32, and in format 1."""
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -24,6 +24,12 @@ def build(
     backend: Annotated[
         str, typer.Option(help="auto, or any of tensorrt,tensorrt-rtx,onnxruntime with commas.")
     ] = "auto",
+    gpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sm_89,sm_120", help="The GPUs to build for. Default: all that suit the model."
+        ),
+    ] = None,
     piecewise: Annotated[
         bool, typer.Option("--piecewise", help="One engine between attention ops, and no plugin.")
     ] = False,
@@ -57,6 +63,7 @@ def build(
         layout=layout or "paged",
         dtype=dtype,
         backend=backend,
+        gpu=gpu,
         max_tokens=max_tokens,
         piecewise=piecewise,
         verify=verify,

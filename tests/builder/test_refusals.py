@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnxruntime.quantization import quantize_dynamic
 
 from clikart_builder import generate_kv_input_specs
 from clikart_builder.graph.edit import BOOL, FLOAT, INT64, op
@@ -99,12 +98,6 @@ def scaled_by_length(parts, x):
 def test_ops_that_mix_tokens(between, cause, tmp_path):
     path = forms.decoder(tmp_path, forms.masked(forms.causal), between=between)
     assert cause in refusal(path, tmp_path)
-
-
-def test_dynamic_quantization(tmp_path):
-    quantize_dynamic(onnx.load(tiny_model() / "model.onnx"), tmp_path / "int8.onnx")
-    message = refusal(tmp_path / "int8.onnx", tmp_path)
-    assert "DynamicQuantizeLinear" in message and "mixes tokens" in message
 
 
 def test_longrope_builds_only_up_to_its_switch(tmp_path):

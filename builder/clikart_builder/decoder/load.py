@@ -11,6 +11,7 @@ from clikart_builder.decoder.detect import detect
 from clikart_builder.decoder.inner import open_inner
 from clikart_builder.decoder.lowering import lower
 from clikart_builder.decoder.normalize import upgrade_opset, use_tied_weights_in_place, widen
+from clikart_builder.decoder.qdq import read_qdq
 from clikart_builder.graph.edit import BOOL, FLOAT, MOVERS, branch, follow, replace, tidy
 from clikart_builder.graph.files import read_model
 from clikart_trt.bundle.signature import Signature
@@ -43,7 +44,7 @@ def decoder_of(
     """`outputs` are further ones to keep. With `embeddings`, our own export takes those too."""
     inner, added = open_inner(original, outputs, embeddings)
     widen(original)
-    original = _with_past_branch(original)
+    original = read_qdq(_with_past_branch(original))
     use_tied_weights_in_place(original)
     original = tidy(original)
     model = tidy(original)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from clikart_builder.graph.edit import FLOAT, PRODUCTS, PROJECTIONS, ancestors, name_of, reads
+from clikart_builder.graph.edit import FLOAT, PRODUCTS, ancestors, name_of, reads
 from clikart_builder.graph.trace import StepSize, Trace
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle.signature import Output, Signature
@@ -88,7 +88,7 @@ def _heads(
 
     def projected(value: ir.Value) -> bool:
         node = value.producer()
-        return node is not None and node.op_type in PROJECTIONS and value in from_tokens
+        return node is not None and node.op_type in PRODUCTS and value in from_tokens
 
     groups: dict[frozenset[ir.Value], list[ir.Value]] = {}
     for value, shape in shapes.items():

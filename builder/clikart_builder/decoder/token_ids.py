@@ -10,7 +10,6 @@ from clikart_builder.graph.edit import (
     FLOAT,
     MOVERS,
     PRODUCTS,
-    PROJECTIONS,
     ROW_LOOKUPS,
     ancestors,
     attribute,
@@ -24,7 +23,7 @@ from clikart_plugins.errors import ClikartError
 
 APPENDS = frozenset({"Concat", "ScatterElements", "ScatterND", "TensorScatter"})
 _KEEP_INDICES = MOVERS - ROW_LOOKUPS | {"Clip", "Max", "Min", "Where"}
-_VIEWS = frozenset({"Cast", "DequantizeLinear", "Identity", "Transpose"})
+_VIEWS = frozenset({"Cast", "Identity", "Transpose"})
 
 
 class TokenInput(NamedTuple):
@@ -69,7 +68,7 @@ def _appended(past: ir.Value) -> list[ir.Value]:
     for node, slot in follow(past, lambda node: node.op_type in MOVERS - {"Concat"}):
         if node.op_type in APPENDS and slot == 0 and len(reads(node)) > 1:
             new = operand(node, 1 if node.op_type == "TensorScatter" else -1)
-            if any(maker.op_type in PROJECTIONS for maker in ancestors([new])):
+            if any(maker.op_type in PRODUCTS for maker in ancestors([new])):
                 return [new]
     return []
 

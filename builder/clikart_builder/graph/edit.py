@@ -15,8 +15,6 @@ FLOAT, INT32, INT64, BOOL = (ir.DataType[name] for name in ("FLOAT", "INT32", "I
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 PRODUCTS = frozenset({"MatMul", "Gemm", "Einsum"})
-PROJECTIONS = PRODUCTS | {"DynamicQuantizeLinear", "MatMulInteger"}
-"""Products, and the parts of one in integers."""
 ROW_LOOKUPS = frozenset({"Gather", "GatherND"})
 RESHAPERS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 """Ops whose output holds each element of their first input once."""

@@ -1,11 +1,11 @@
 """The one description of a quantized weight. Every format is read into it.
 
 In a graph it is a float32 constant, so the passes and the oracles see the dequantized model. Only
-`precision/products.py`, and ops that own their weights, look at how it is stored.
+`precision/quantized/`, and ops that own their weights, look at how it is stored.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import ml_dtypes
@@ -92,6 +92,18 @@ class Quantized:
         codes = self.codes().view(np.uint8)
         return pack_nibbles(codes) if ELEMENTS[self.element].bitwidth == 4 else codes
 
+    def swapped(self) -> "Quantized":
+        """A matrix with no `order` or `input_factors`, with its outputs taken for its inputs."""
+        zeros = self.zeros
+        return replace(
+            self,
+            shape=self.shape[::-1],
+            block=self.block[::-1],
+            codes=lambda: transpose(self.codes()),
+            scales=lambda: self.scales().T,
+            zeros=(lambda: zeros().T) if zeros else None,
+        )
+
     def dequantize(self) -> np.ndarray:
         """float32 `[..., N, K]`."""
         rows, width = self.shape[-2:]
@@ -164,3 +176,16 @@ def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
     stream = np.unpackbits(raw, axis=-1, bitorder="little")
     stream = stream[..., : stream.shape[-1] // bits * bits].reshape(*raw.shape[:-1], -1, bits)
     return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
+
+
+def signed(codes: np.ndarray, bits: int) -> np.ndarray:
+    """uint8 codes whose zero is in the middle of their range, as int8."""
+    return (codes - np.uint8(1 << bits - 1)).view(np.int8)
+
+
+def column_order(groups: np.ndarray, size: int) -> np.ndarray | None:
+    """`Quantized.order` from each input's group. None if the groups lie side by side already."""
+    order, regular = np.argsort(groups, kind="stable"), np.arange(len(groups)) // size
+    if not np.array_equal(groups[order], regular):
+        raise ValueError(f"a g_idx whose groups do not have {size} inputs each")
+    return None if np.array_equal(groups, regular) else order

@@ -115,7 +115,7 @@ def _sees_padding(signature: Signature, model: ir.Model, ids: np.ndarray) -> boo
 def _mixes_tokens(decoder: Decoder, packed: Packed | None, tokens: list[int], longest: int) -> bool:
     """A decoder is taken to, unless it passes the same proofs as a paged one."""
     if decoder.signature.has_encoder:
-        return any(node.op_type == "DynamicQuantizeLinear" for node in decoder.model.graph)
+        return False
     if packed is None:
         return True
     try:

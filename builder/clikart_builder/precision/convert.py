@@ -66,7 +66,7 @@ def convert(
     data = dependents(graph, [v for v in graph.inputs if v.name == tokens], shapes=False)
 
     def choose(values: Iterable[ir.Value], what: str) -> ir.DataType:
-        largest = max(ranges.get(value.name or "", 0.0) for value in values)
+        largest = max((ranges.get(value.name or "", 0.0) for value in values), default=0.0)
         if dtype == "float16" and largest > _FLOAT16_MAX:
             raise ClikartError(
                 f"{what} reaches {largest:,.0f}, beyond float16. Use `--dtype auto` or bfloat16."
@@ -158,17 +158,14 @@ class _Narrower:
         return value in self._cache
 
     def narrow(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
-        """Weights are converted themselves, under any Transpose or DequantizeLinear."""
+        """Weights are converted themselves, under any Transpose."""
         if (value, dtype) not in self._forms:
             node = value.producer()
             if value.const_value is not None:
                 form = constant(Retyped(value.const_value, dtype))
-            elif node and node.op_type in ("Transpose", "DequantizeLinear") and _is_weight(node):
-                inputs = [
-                    self.narrow(v, dtype) if v and v.dtype == FLOAT else v for v in node.inputs
-                ]
-                kept = [a for a in node.attributes.values() if a.name != "output_dtype"]
-                form = ir.Node("", node.op_type, inputs, kept).outputs[0]
+            elif node and node.op_type == "Transpose" and operand(node, 0).const_value is not None:
+                weight, kept = self.narrow(operand(node, 0), dtype), node.attributes.values()
+                form = ir.Node("", node.op_type, [weight], list(kept)).outputs[0]
             else:
                 form = op.Cast(value, to=dtype)
             form.dtype, form.shape = dtype, value.shape
@@ -205,11 +202,3 @@ class _Narrower:
         form = self.narrow(value, dtype)
         form.name, value.name = value.name, "wide"
         return form
-
-
-def _is_weight(node: ir.Node) -> bool:
-    source = operand(node, 0)
-    producer = source.producer()
-    return source.const_value is not None or (
-        producer is not None and producer.op_type == "DequantizeLinear" and _is_weight(producer)
-    )

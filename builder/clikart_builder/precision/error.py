@@ -18,6 +18,8 @@ from clikart_trt.check.answers import Answer, Sequences, token_errors, typical
 
 MOST_ROUNDING = 0.2
 """Of the largest logit, for a typical token. In bfloat16, SmolLM2-135M's is about 0.01."""
+MOST_QUANTIZING = 0.5
+"""The same, where the checkpoint quantizes activations. Unrelated logits are off by about 1."""
 
 
 class _RoundedRun(PackedRun):
@@ -37,9 +39,17 @@ def rounding_of(got: Sequence[Answer], expected: Sequence[Answer]) -> Rounding:
 
 
 def measure_rounding(
-    analysis: Analysis, converted: ir.Model, dtype: str, tokens: Sequences, exact: Sequence[Answer]
+    analysis: Analysis,
+    converted: ir.Model,
+    dtype: str,
+    tokens: Sequences,
+    exact: Sequence[Answer],
+    activations: Sequence[str] = (),
 ) -> Rounding:
-    """Refuses a graph that overflows, or that no longer computes the model."""
+    """Refuses a graph that overflows, or that no longer computes the model.
+
+    `activations` are the types that it quantizes them to.
+    """
     model = with_rounding(converted)
     run: Reference = (
         Oracle(analysis.decoder, model)
@@ -47,8 +57,12 @@ def measure_rounding(
         else _RoundedRun(Packed(model, analysis.ops, analysis.weights), converted)
     )
     rounding = rounding_of(run.run(tokens), exact)
-    if rounding.typical > MOST_ROUNDING or not np.isfinite(rounding.largest):
+    most = MOST_QUANTIZING if activations else MOST_ROUNDING
+    if rounding.typical > most or not np.isfinite(rounding.largest):
         wider = {"float16": "--dtype bfloat16", "bfloat16": "--dtype float32"}
+        if activations:
+            dtype = " and ".join(activations)
+            wider[dtype] = "--dtype float32, which quantizes no activations"
         raise ClikartError(
             f"With its products in {dtype}, the model's logits are off by {rounding.largest:.2g} "
             f"of the largest, so nothing was built. Try {wider.get(dtype, '--layout concat')}."

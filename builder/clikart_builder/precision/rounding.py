@@ -5,6 +5,7 @@ import onnx_ir as ir
 from clikart_builder.decoder.normalize import widen
 from clikart_builder.graph.edit import FLOAT, SHAPE_READERS, attribute, op, reads, tidy
 from clikart_builder.precision.convert import CACHE_MOVERS, NARROW
+from clikart_builder.precision.quantized.simulate import simulate_quantizing
 from clikart_plugins.ops.base import DOMAIN
 
 # Their outputs are integers or booleans, whatever they read.
@@ -19,6 +20,8 @@ def with_rounding(model: ir.Model) -> ir.Model:
     The graph's and the ops' inputs and outputs keep their names, and values their shapes.
     Weights are widened when they are read.
     """
+    model = tidy(model)
+    simulate_quantizing(model)
     model = tidy(model)
     graph = model.graph
     narrow = _narrow_values(graph)

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +27,7 @@ from clikart_builder.model_files import (
 from clikart_builder.sources.adapters import Adapter
 from clikart_builder.sources.leftovers import TOWERS, account_for, other_files
 from clikart_builder.sources.parameters import Naming, by_parameter
+from clikart_builder.sources.quantized.decode import as_in_model, decode_quantized
 from clikart_builder.sources.shards import shards_of
 from clikart_builder.sources.side_files import (
     ADAPTER_CONFIG,
@@ -132,20 +133,11 @@ def _adapter(folder: Path, given: Path | None, trust_remote_code: bool) -> Adapt
     return Adapter(home, trust_remote_code=trust_remote_code) if home else None
 
 
-Decoding = Callable[[Path, dict[str, Any], Weights], Weights]
-DECODINGS: list[Decoding] = []
-"""Each takes the folder, `config.json` and the weights under the checkpoint's own names. It returns
-them with those that it understands replaced, such as a module's packed values and scales by one
-`Weight` named `MODULE.weight`, whose `sources` list them."""
-
-
 def _look_up(
     folder: Path, config: dict[str, Any], model: Any, stored: Weights, lora: Adapter | None
 ) -> Weights:
     """The one place where a parameter gets its value."""
-    plain = stored
-    for decode in DECODINGS:
-        stored = decode(folder, config, stored)
+    plain, stored = stored, decode_quantized(folder, config, stored)
     if stored == plain and (declared := declared_quantization([folder], config)):
         raise SourceError(
             f"In {folder}, {declared} declares a quantization that cannot be read. Build the model "
@@ -155,7 +147,7 @@ def _look_up(
     if lora is not None:  # Its changes to what is converted, such as one expert, go in first.
         stored = lora.merge(stored, model, lambda name: None if naming.renamed(name) else name)
     with _loading(folder):
-        weights = by_parameter(model, stored)
+        weights = as_in_model(model, by_parameter(model, stored))
     if lora is not None:
         weights = lora.merge(weights, model, naming.renamed)
         lora.check_merged()

@@ -13,14 +13,16 @@ from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.error import measure_rounding
-from clikart_builder.precision.int4 import restate_int4
+from clikart_builder.precision.quantized.cpu import CpuWriter
+from clikart_builder.precision.quantized.readers import quantized_weights, restate
 from clikart_builder.progress import Progress
 from clikart_builder.targets.cost import PlanCost, total_cost
+from clikart_builder.targets.gpus import choose_targets, writer_for
 from clikart_builder.targets.plans import build_plans
 from clikart_builder.targets.plugin_graph import bind_plugins
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
-from clikart_trt.bundle.manifest import Artifact, make_program
+from clikart_trt.bundle.manifest import Artifact, Rounding, make_program
 from clikart_trt.bundle.program import Interface, Program
 from clikart_trt.check.probe import Probe
 
@@ -38,10 +40,21 @@ class ArtifactMaker:
         return self._cpu() if backend == host.CPU else self._plans(backend)
 
     def _cpu(self) -> Artifact:
+        writer, rounding = CpuWriter(activations=self.options.dtype != "float32"), None
+        model = restate(self.analysis.model, writer)
+        if activations := tuple(writer.quantized):
+            with self.show.stage("Run the graph with int8 activations"):
+                rounding = self._rounding(model, "float32", activations)
         with self.show.stage("Write the CPU graph"):
-            paths = _write(self._split(self.analysis.model), self.folder / host.CPU)
+            paths = _write(self._split(model), self.folder / host.CPU)
         files = [path.relative_to(self.folder).as_posix() for path in paths]
-        return Artifact(program=self._program(files), dtype="float32", attention_dtype="float32")
+        return Artifact(
+            program=self._program(files),
+            dtype="float32",
+            attention_dtype="float32",
+            activations=activations,
+            rounding=rounding,
+        )
 
     def _plans(self, backend: str) -> Artifact:
         analysis, signature, dtype = self.analysis, self.analysis.signature, self.options.dtype
@@ -52,10 +65,13 @@ class ArtifactMaker:
         if dtype == "auto" and (signature.has_encoder or not signature.id_count):
             dtype = "bfloat16"  # The ranges follow from an encoder or embeddings that we never saw.
         converted = convert(analysis.model, self.ranges, dtype, ids, cache)
-        model = restate_int4(converted.model) if backend == host.TENSORRT else converted.model
-        model = sum_in_float32(model)
+        weights = quantized_weights(converted.model)
+        targets = choose_targets(self.options.gpu, backend, weights, self.show.say)
+        writer = writer_for(backend, targets, weights, dtype, self.folder)
+        model = sum_in_float32(restate(converted.model, writer))
+        activations = tuple(sorted(writer.quantized))
         with self.show.stage(f"Run the graph in {converted.dtype} on the CPU"):
-            rounding = measure_rounding(analysis, model, converted.dtype, *self.samples[:2])
+            rounding = self._rounding(model, converted.dtype, activations)
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
             bind_plugins(model, analysis.ops, analysis.layout)
             graphs = [model]
@@ -77,19 +93,24 @@ class ArtifactMaker:
                 analysis.profiles,
                 backend,
                 self.folder,
+                targets=targets,
                 shape_values=self.options.shape_values,
                 on_plan=on_plan,
             )
-        gpu = host.current_gpu() if backend == host.TENSORRT else None
         return Artifact(
             program=self._program(files),
             dtype=converted.dtype,
             attention_dtype=converted.attention_dtype,
             tensorrt_version=load_library(backend).version,
-            gpu=gpu.arch if gpu else None,
+            gpu=None if targets == host.RTX_TARGETS else ",".join(f"sm_{sm}" for sm in targets),
+            activations=activations,
             rounding=rounding,
             cost=total_cost(costs, analysis.profiles, analysis.ops),
         )
+
+    def _rounding(self, model: ir.Model, dtype: str, activations: Sequence[str]) -> Rounding:
+        tokens, answers = self.samples.tokens, self.samples.answers
+        return measure_rounding(self.analysis, model, dtype, tokens, answers, activations)
 
     def _split(self, model: ir.Model) -> list[ir.Model]:
         return [model] if self.analysis.layout == "concat" else piece_models(model)

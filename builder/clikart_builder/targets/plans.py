@@ -50,13 +50,15 @@ def build_plans(
     backend: str,
     folder: Path,
     *,
+    targets: Sequence[int] = host.RTX_TARGETS,
     shape_values: ShapeValues | None = None,
     on_plan: Callable[[PlanCost | None], object] | None = None,
 ) -> list[str]:
     """Writes one plan for each graph under `folder / backend`, and gives `on_plan` its cost.
 
     Every plan gets all the profiles, in order. Its inputs take their ranges from `Profile.dims`,
-    by the names of their dimensions. The precision is the graph's own.
+    by the names of their dimensions. The precision is the graph's own. `targets` are the
+    compute capabilities that TensorRT-RTX builds for.
     """
     library = load_library(backend)
     library.forget_errors()
@@ -68,7 +70,7 @@ def build_plans(
     def build(graph: Path, file: str) -> PlanCost | None:
         log = BuildLog()
         with library.listening(log.read):
-            _build_plan(library, graph, folder / file, profiles, shape_values or {})
+            _build_plan(library, graph, folder / file, profiles, shape_values or {}, targets)
         if cost := log.cost(len(profiles)):
             check_scratch(cost, profiles, backend)
         return cost
@@ -85,7 +87,12 @@ def build_plans(
 
 
 def _build_plan(
-    library: Library, graph: Path, plan: Path, profiles: Sequence[Profile], values: ShapeValues
+    library: Library,
+    graph: Path,
+    plan: Path,
+    profiles: Sequence[Profile],
+    values: ShapeValues,
+    targets: Sequence[int],
 ) -> None:
     trt = library.trt
     builder = trt.Builder(library.logger)
@@ -103,8 +110,8 @@ def _build_plan(
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # The log then lists kernels.
     if library.backend == host.RTX:
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or no CUDA graph captures it.
-        config.num_compute_capabilities = len(host.RTX_TARGETS)
-        for index, sm in enumerate(host.RTX_TARGETS):
+        config.num_compute_capabilities = len(targets)
+        for index, sm in enumerate(targets):
             if not config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), index):
                 raise library.failure(f"target sm_{sm}")
     for profile in profiles:

@@ -63,7 +63,9 @@ def _attribute(node, name, default):
 
 def _dequantize_fault(model, node):
     """What full TensorRT's parser, or else its manual, has against a DequantizeLinear."""
-    scales = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
+    scales = next((t for t in model.graph.initializer if t.name == node.input[1]), None)
+    if scales is None:  # NVFP4's are dequantized themselves.
+        return None
     if not (onnx.numpy_helper.to_array(scales) > 0).all():
         return "Scale coefficients must all be positive"
     if _attribute(node, "block_size", 0) not in (0, 64, 128):

@@ -29,7 +29,7 @@ TORCH_OPS = {
 
 
 def is_plugin(node):
-    return node.domain not in ("", "ai.onnx")
+    return node.domain not in ("", "ai.onnx", "trt")
 
 
 def stages(proto, device):

@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints, as their makers publish them, into `Quantized` weights."""
