@@ -10,6 +10,7 @@ from clikart_trt.specs import KVSpecOptions, Layout
 
 KV = KVSpecOptions | Sequence[KVSpecOptions] | None
 DType = Literal["auto", "float16", "bfloat16", "float32"]
+Quantize = Literal["int8", "fp8", "int4"]
 Follow = Literal["graph", "config"]
 ShapeValues = Mapping[str, Sequence[int | Sequence[int]]]
 """By input name, its min, opt and max values: each one number, or one for each element."""
@@ -17,6 +18,7 @@ ShapeValues = Mapping[str, Sequence[int | Sequence[int]]]
 _CHOICES = {
     "layout": get_args(Layout),
     "dtype": get_args(DType),
+    "quantize": (None, *get_args(Quantize)),
     "follow": (None, *get_args(Follow)),
 }
 _NOT_PLAIN_FLAGS = ("kv", "batch", "shape_values", "outputs", "verify", "progress")
@@ -32,6 +34,7 @@ class BuildOptions:
     dtype: DType = "auto"
     backend: str = "auto"
     max_tokens: int | None = None
+    quantize: Quantize | None = None
     gpu: str | None = None
     piecewise: bool = False
     verify: bool = True

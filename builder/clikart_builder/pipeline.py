@@ -9,18 +9,20 @@ from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
-from clikart_builder.precision.samples import sample_sequences
+from clikart_builder.precision.samples import PROSE, sample_sequences
 from clikart_builder.progress import Progress
 from clikart_builder.sources.find import Source, resolve
+from clikart_builder.sources.quantize import QuantizedSource, quantized_source
 from clikart_builder.targets.artifacts import ArtifactMaker
 from clikart_builder.targets.gpus import named_targets
 from clikart_builder.targets.plans import backends_for_host
 from clikart_builder.verification.compare import compare
 from clikart_builder.verification.oracles import oracle_for
+from clikart_builder.verification.quantizing import measure_quantizing
 from clikart_plugins.errors import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.bundle import Bundle, BundleWriter
-from clikart_trt.bundle.manifest import Manifest
+from clikart_trt.bundle.manifest import Manifest, Quantizing
 from clikart_trt.bundle.weights import write_weights
 from clikart_trt.check import probe
 from clikart_trt.check.answers import at_rows, lengths_of
@@ -59,6 +61,9 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         options = replace(options, adapter=source.adapter)
         for note in source.checkpoint.notes if source.checkpoint else ():
             show.say(note)
+        if options.quantize:
+            with show.stage(f"Quantize to {options.quantize}"):
+                source = quantized_source(source, options.quantize)
         with show.stage(
             "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
         ):
@@ -71,6 +76,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             samples = _run_source(source, analysis, tokenizer)
             thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
             thin.write(writer.folder / probe.FILE)
+        quantizing = _quantizing(source, analysis, samples, tokenizer, show)
         with show.stage("Check the rewrite and measure ranges"):
             calibration = calibrate(analysis, samples.tokens, samples.answers)
         for index, read in analysis.weights.items():
@@ -79,6 +85,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         manifest = Manifest(
             source=source.name,
             adapter=source.adapter,
+            quantizing=quantizing,
             fingerprint=source.fingerprint(
                 analysis.decoder, analysis.ops if analysis.amended else ()
             ),
@@ -114,6 +121,23 @@ def _run_source(source: Source, analysis: Analysis, tokenizer: Any) -> probe.Pro
     tokens[len(needed) - 1] = with_embeddings(signature, tokens[len(needed) - 1])
     answers = oracle_for(source, analysis.decoder, analysis).run(tokens)
     return probe.Probe(tokens, answers, encoder_noise(signature))
+
+
+def _quantizing(
+    source: Source, analysis: Analysis, samples: probe.Probe, tokenizer: Any, show: Progress
+) -> Quantizing | None:
+    if not isinstance(source, QuantizedSource):
+        return None
+    is_text = tokenizer is not None and analysis.signature.id_count
+    tokens = samples.tokens[0][: len(tokenizer.encode(PROSE)) if is_text else None]
+    with show.stage("Run the source as it was"):
+        cost = measure_quantizing(source, analysis, tokens, samples.answers[0].logits)
+    show.say(
+        f"On {cost.tokens} {'tokens of text' if is_text else 'random tokens'}, {cost.element} has "
+        f"a KL divergence of {cost.divergence:.3g} from the source, and the same top token for "
+        f"{cost.agreement:.0%}."
+    )
+    return cost
 
 
 def _verify(bundle: Bundle, samples: probe.Probe, backend: str, show: Progress) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
@@ -44,6 +44,18 @@ class Rounding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Quantizing:
+    """What `--quantize` made of the weights, and what that cost on a sample."""
+
+    element: Literal["int4", "int8", "fp8", "fp4"]
+    tokens: int
+    divergence: float
+    """Kullback-Leibler, of the next token's distribution from the source's, in nats."""
+    agreement: float
+    """The share of tokens with the source's most likely next one."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Artifact:
     """What one backend runs."""
 
@@ -80,6 +92,7 @@ class Manifest:
     """The Hugging Face id or absolute path that was built."""
     adapter: str | None = None
     """Likewise, an adapter that was given apart from it."""
+    quantizing: Quantizing | None = None
     fingerprint: str
     """Identifies all that decides the keys and values, but for the backend's rounding."""
     build_options: tuple[str, ...] = ()

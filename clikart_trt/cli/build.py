@@ -24,6 +24,10 @@ def build(
     backend: Annotated[
         str, typer.Option(help="auto, or any of tensorrt,tensorrt-rtx,onnxruntime with commas.")
     ] = "auto",
+    quantize: Annotated[
+        Literal["int8", "fp8", "int4"] | None,
+        typer.Option(help="Round the linear layers' weights to this type."),
+    ] = None,
     gpu: Annotated[
         str | None,
         typer.Option(
@@ -63,6 +67,7 @@ def build(
         layout=layout or "paged",
         dtype=dtype,
         backend=backend,
+        quantize=quantize,
         gpu=gpu,
         max_tokens=max_tokens,
         piecewise=piecewise,

@@ -27,6 +27,7 @@ from clikart_builder.model_files import (
 from clikart_builder.sources.adapters import Adapter
 from clikart_builder.sources.leftovers import TOWERS, account_for, other_files
 from clikart_builder.sources.parameters import Naming, by_parameter
+from clikart_builder.sources.quantized.converted import keep_quantized
 from clikart_builder.sources.quantized.decode import as_in_model, decode_quantized
 from clikart_builder.sources.shards import shards_of
 from clikart_builder.sources.side_files import (
@@ -148,6 +149,7 @@ def _look_up(
         stored = lora.merge(stored, model, lambda name: None if naming.renamed(name) else name)
     with _loading(folder):
         weights = as_in_model(model, by_parameter(model, stored))
+    weights = keep_quantized(model, stored, weights)
     if lora is not None:
         weights = lora.merge(weights, model, naming.renamed)
         lora.check_merged()

@@ -6,6 +6,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from clikart_builder.graph.quantized import Dequantized
 from clikart_builder.model_files import SourceError, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -64,6 +65,9 @@ def refuse_lost_scales(onnx: Path, model: ir.Model, declared: str | None) -> Non
     """An exporter that does not know a format takes its codes for weights."""
     marks = ("Quant", "NBits", "Integer", "QLinear", "QMoE", "Bnb4", "FP8", "FP4")
     kinds = {node.op_type for node in model.graph.all_nodes()}
+    weights = (value.const_value for value in model.graph.initializers.values())
+    if any(isinstance(weight, Dequantized) for weight in weights):
+        return
     if declared and not any(mark in kind for kind in kinds for mark in marks):
         raise SourceError(
             f"{declared} declares quantized weights, but {onnx} has none: the exporter may have "

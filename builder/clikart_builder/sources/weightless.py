@@ -31,6 +31,10 @@ def empty_parameters() -> Iterator[None]:
         yield
 
 
+def is_held(parameter: torch.Tensor) -> bool:
+    return parameter.numel() <= _SMALL
+
+
 def fill(model: Any, weights: Weights) -> None:
     """Gives `model` its small weights. Large ones become zeros in pages that are never touched."""
     wanted = model.state_dict(keep_vars=True)
@@ -41,7 +45,7 @@ def fill(model: Any, weights: Weights) -> None:
         if weight is None and not old.is_meta:
             continue
         if (key := weight or name) not in made:
-            if weight is not None and old.numel() <= _SMALL:
+            if weight is not None and is_held(old):
                 value = weight.read().to(old.dtype, copy=True)
             else:
                 value = zeros[: old.nbytes].view(old.dtype).view(old.shape)

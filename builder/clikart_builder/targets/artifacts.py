@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from clikart_builder.graph.files import write_model
+from clikart_builder.graph.readers import quantized_weights
 from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.error import measure_rounding
 from clikart_builder.precision.quantized.cpu import CpuWriter
-from clikart_builder.precision.quantized.readers import quantized_weights, restate
+from clikart_builder.precision.quantized.restate import restate
 from clikart_builder.progress import Progress
 from clikart_builder.targets.cost import PlanCost, total_cost
 from clikart_builder.targets.gpus import choose_targets, writer_for

@@ -6,6 +6,7 @@ from typing import Any
 
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.find import resolve
+from clikart_builder.sources.quantize import quantized_source
 from clikart_builder.verification.compare import verify_bundle
 from clikart_builder.verification.oracles import oracle_for
 from clikart_builder.verification.report import Report
@@ -38,6 +39,8 @@ def verify(
             raise
         flags = "--source or --adapter" if opened.manifest.adapter else "--source"
         raise SourceError(f"{error} If the bundle's source has moved, give {flags}.") from error
+    if quantizing := opened.manifest.quantizing:
+        model = quantized_source(model, quantizing.element)
     built = opened.manifest.signature
     further = [output.name for output in built.further]
     decoder = model.decoder(outputs=further, embeddings=built.embedding_size > 0)

@@ -12,7 +12,7 @@ from clikart_builder.graph.files import write_model
 from clikart_builder.graph.quantized import ELEMENTS, Activations, Dequantized, Quantized
 from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.quantized.cpu import CpuWriter
-from clikart_builder.precision.quantized.readers import restate
+from clikart_builder.precision.quantized.restate import restate
 from clikart_builder.precision.quantized.tensorrt import INT4_BLOCKS, TensorRtWriter
 from clikart_builder.precision.rounding import with_rounding
 from clikart_builder.targets.gpus import elements_of

@@ -1,1 +1,1 @@
-"""Writes quantized weights as each backend takes them, and makes them with `--quantize`."""
+"""Writes quantized weights as each backend takes them."""

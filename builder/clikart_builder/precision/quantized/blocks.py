@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from clikart_builder.graph.edit import FLOAT, op
 from clikart_builder.graph.quantized import ELEMENTS, Quantized, Read
-from clikart_builder.precision.quantized.readers import Operand
+from clikart_builder.precision.quantized.restate import Operand
 
 
 def regroup(x: Operand, weight: Quantized, sizes: Sequence[int]) -> tuple[Operand, Quantized]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from clikart_builder.graph.edit import FLOAT, derived, op
 from clikart_builder.graph.quantized import ELEMENTS, Element, Quantized, pack_nibbles, transpose
 from clikart_builder.precision.quantized.blocks import in_blocks, regroup, stored
-from clikart_builder.precision.quantized.readers import Operand
+from clikart_builder.precision.quantized.restate import Operand
 
 ORT_DOMAIN = "com.microsoft"
 INT8_PRODUCTS = 4

@@ -22,7 +22,7 @@ from clikart_builder.graph.quantized import (
     transpose,
 )
 from clikart_builder.precision.quantized.blocks import in_blocks, regroup, smoothed, stored
-from clikart_builder.precision.quantized.readers import Operand
+from clikart_builder.precision.quantized.restate import Operand
 
 INT4_BLOCKS = (16, 32, 64, 128)
 DOCUMENTED_INT4_BLOCKS = (64, 128)
