@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from clikart_plugins.errors import ClikartError
+from clikart_plugins.errors import CacheFullError, ClikartError
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.executors import Executors, MakeExecutor
 from clikart_trt.backends import host
 from clikart_trt.backends.concat import ConcatBackend
+from clikart_trt.backends.encoder import load_encoder
 from clikart_trt.backends.tensorrt.concat import ConcatEngine
 from clikart_trt.backends.tensorrt.packed import PackedEngines
 from clikart_trt.bundle import weights as owned
 from clikart_trt.cache import Cache, KVCache
 from clikart_trt.cache.concat.cache import ConcatCache
+from clikart_trt.cache.encoder import EncoderInputs
 from clikart_trt.runner import Runner
 
 if TYPE_CHECKING:
@@ -59,16 +62,18 @@ def open_bundle(
             )
         return _open_concat(bundle, name, dtype, device, cuda_graphs)
 
+    encoder = load_encoder(bundle, name, device)
     new_cache = partial(
         KVCache,
-        manifest.layers,
-        limits.max_sequences,
+        layers=manifest.layers,
+        max_sequences=limits.max_sequences,
         max_seq_len=limits.max_seq_len,
         block_size=limits.block_size,
         device=device,
         dtype=asked or dtype,
         kv_amax=manifest.kv_amax,
         fingerprint=manifest.fingerprint,
+        encoder_inputs=EncoderInputs(manifest.signature.inputs, manifest.encoder_len, encoder),
     )
 
     weights = owned.load_weights(bundle, device, None if name == host.CPU else dtype)
@@ -89,13 +94,24 @@ def open_bundle(
 
         # The host's budget is a share of all its memory, not of what is free.
         held = sum(r.size for f, r in manifest.files.items() if f.startswith((name, owned.FOLDER)))
-        cache = new_cache(reserve_bytes=held, **cache_options)
+        cache = _with_room_for_an_encoder(new_cache(reserve_bytes=held, **cache_options))
         return cache, OnnxRuntimeBackend(bundle, executors(cache))
 
     engines = PackedEngines(bundle, name, device)
     _warm(engines, bundle, new_cache, executors)
-    cache = new_cache(**cache_options)
+    cache = _with_room_for_an_encoder(new_cache(**cache_options))
     return cache, engines.attach(cache, executors(cache), capture=cuda_graphs)
+
+
+def _with_room_for_an_encoder(cache: KVCache) -> KVCache:
+    if cache.encoder_inputs.inputs and (needed := cache.bytes_needed(1)) > cache.capacity_bytes:
+        raise CacheFullError(
+            f"The cache has {cache.capacity_bytes:,} bytes, and one sequence with its encoder's "
+            f"keys needs {needed:,}. Give it more memory.",
+            needed,
+            cache.capacity_bytes,
+        )
+    return cache
 
 
 def _warm(
@@ -107,7 +123,10 @@ def _warm(
     """Runs the largest steps over a cache of one block. TensorRT's kernels, the activations and
     the workspaces then hold their memory, and what the device reports as free really is."""
     manifest = bundle.manifest
-    slots = {"max_seq_len": 2} if manifest.layout == "continuous" else {}
+    slots: dict[str, Any] = {}
+    if manifest.layout == "continuous":
+        short = [replace(s, encoder_len=1) if s.encoder_len else s for s in manifest.layers]
+        slots = {"max_seq_len": 2, "layers": short}
     cache = new_cache(num_blocks=2, **slots)
     backend = engines.attach(cache, executors(cache), capture=False)
     runner = Runner(cache, backend, limits=manifest.limits, signature=manifest.signature)
@@ -117,16 +136,16 @@ def _warm(
 def _open_concat(
     bundle: Bundle, name: str, dtype: torch.dtype, device: torch.device, cuda_graphs: bool
 ) -> tuple[Cache, Backend]:
-    manifest = bundle.manifest
+    manifest, encoder = bundle.manifest, load_encoder(bundle, name, device)
     if name == host.CPU:
         from clikart_trt.backends.onnxruntime import Session
 
         session = Session(bundle, manifest.artifacts[name].files[0])
-        cache = ConcatCache(manifest, dtype, device, bucketed=False)
+        cache = ConcatCache(manifest, dtype, device, bucketed=False, encoder=encoder)
         backend = ConcatBackend(lambda t, *_: session.fill(t), cache, manifest.signature, set())
         return cache, backend
     engine = ConcatEngine(bundle, name, device, cuda_graphs)
-    cache = ConcatCache(manifest, dtype, device, bucketed=True)
+    cache = ConcatCache(manifest, dtype, device, bucketed=True, encoder=encoder)
     return cache, ConcatBackend(engine.run, cache, manifest.signature, engine.on_host)
 
 

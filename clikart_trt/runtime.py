@@ -175,11 +175,12 @@ class Runtime(LanguageModel):
 
         A prompt is text, token ids or a list of chat messages. `params` is one for all or one each.
         `speculate` is how many tokens to draft from each sequence's own text per step.
-        An encoder-decoder also needs `encoders`: each prompt's encoder inputs, by name.
+        `encoders` has an encoder-decoder's encoder inputs by name, for each prompt, which then
+        begins the decoder. Without them, an encoder of text takes the prompt.
         """
         listed = as_prompts(prompts)
         each = params if isinstance(params, Sequence) else [params] * len(listed)
-        encoders = encoders or [None] * len(listed)
+        encoders = [encoders] if isinstance(encoders, Mapping) else encoders or [None] * len(listed)
         for name, given in (("SamplingParams", each), ("encoders", encoders)):
             if len(given) != len(listed):
                 raise ClikartError(f"Got {len(listed)} prompts, but {len(given)} {name}.")
@@ -195,11 +196,16 @@ class Runtime(LanguageModel):
         return [completion for request in requests for completion in request.completions]
 
     def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, speculate: int = 0
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        speculate: int = 0,
+        encoder: Mapping[str, Any] | None = None,
     ) -> Iterator[Delta]:
         """Yields one prompt's completion piece by piece. Closing the iterator frees its blocks."""
         with Engine(self, speculate=speculate) as engine:
-            engine.submit(prompt, params, stream=True)
+            engine.submit(prompt, params, stream=True, encoder=encoder)
             yield from engine.run()
 
     def _places(self, outputs: Sequence[str]) -> dict[str, int]:

@@ -83,7 +83,7 @@ def _describe_model(
                 "source": source.name,
                 "onnx": source.onnx and str(source.onnx),
                 **_describe_graph(analysis, of_source=analysis.layout == "concat"),
-                "notes": notes,
+                "notes": [*notes, *analysis.notes],
             }
 
 

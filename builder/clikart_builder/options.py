@@ -16,7 +16,7 @@ ShapeValues = Mapping[str, Sequence[int | Sequence[int]]]
 """By input name, its min, opt and max values: each one number, or one for each element."""
 
 _CHOICES = {
-    "layout": get_args(Layout),
+    "layout": (None, *get_args(Layout)),
     "dtype": get_args(DType),
     "quantize": (None, *get_args(Quantize)),
     "follow": (None, *get_args(Follow)),
@@ -30,7 +30,8 @@ class BuildOptions:
 
     kv: KV = None
     batch: int | None = None
-    layout: Layout = "paged"
+    layout: Layout | None = None
+    """None is paged, but for an encoder-decoder that cannot be."""
     dtype: DType = "auto"
     backend: str = "auto"
     max_tokens: int | None = None

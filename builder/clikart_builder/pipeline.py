@@ -4,13 +4,14 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from clikart_builder.decoder.oracle import encoder_noise
+from clikart_builder.decoder.oracle import encoder_samples
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.calibrate import calibrate
 from clikart_builder.precision.samples import PROSE, sample_sequences
 from clikart_builder.progress import Progress
+from clikart_builder.sources.encoders import with_encoder
 from clikart_builder.sources.find import Source, resolve
 from clikart_builder.sources.quantize import QuantizedSource, quantized_source
 from clikart_builder.targets.artifacts import ArtifactMaker
@@ -40,8 +41,9 @@ def generate_kv_input_specs(
     encoder_len: int | None = None,
 ) -> dict[str, ShapeProfile]:
     """The shapes of each detected KV input of `model`, at the batch and past lengths of `kv`."""
-    signature = resolve(model).decoder().signature
-    return kv_input_specs(signature, kv or KVSpecOptions(), encoder_len)
+    source = resolve(model)
+    decoder = with_encoder(source.decoder(), source, encoder_len)
+    return kv_input_specs(decoder.signature, kv or KVSpecOptions(), decoder.encoder_len)
 
 
 def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings: Any) -> Bundle:
@@ -64,14 +66,15 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         if options.quantize:
             with show.stage(f"Quantize to {options.quantize}"):
                 source = quantized_source(source, options.quantize)
+        tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
         with show.stage(
             "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
         ):
-            analysis = analyze(source, options)
+            analysis = analyze(source, options, tokenizer.encode(PROSE) if tokenizer else ())
+        options, encoder = replace(options, layout=analysis.layout), analysis.decoder.encoder
         for op in analysis.ops if backends != [host.CPU] else ():
             op.check_supported()
         show.estimate(analysis, options.dtype)
-        tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
         with show.stage("Run the source"):
             samples = _run_source(source, analysis, tokenizer)
             thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
@@ -96,6 +99,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             profiles=analysis.profiles,
             signature=analysis.signature,
             ops=analysis.ops,
+            encoder=encoder.signature if encoder else None,
             amended=analysis.amended,
             mixes_tokens=calibration.mixes_tokens,
             kv_amax=calibration.kv_amax,
@@ -119,8 +123,10 @@ def _run_source(source: Source, analysis: Analysis, tokenizer: Any) -> probe.Pro
     longest, texts = analysis.limits.max_seq_len, tokenizer if signature.id_count else None
     tokens = sample_sequences(texts, number_count(signature), needed, longest)
     tokens[len(needed) - 1] = with_embeddings(signature, tokens[len(needed) - 1])
+    if analysis.decoder.encoder:  # so that the first two get different samples
+        tokens[1][0] = 1 - tokens[0][0] % 2
     answers = oracle_for(source, analysis.decoder, analysis).run(tokens)
-    return probe.Probe(tokens, answers, encoder_noise(signature))
+    return probe.Probe(tokens, answers, encoder_samples(analysis.decoder))
 
 
 def _quantizing(

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import xxhash
 
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops import AnyOp
+from clikart_plugins.ops import AnyOp, CrossAttention
 from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.state import LayerSpec, Spec
 from clikart_plugins.tensorrt.inputs import engine_inputs
 from clikart_trt.bundle.program import Interface, Program
-from clikart_trt.bundle.signature import Signature
+from clikart_trt.bundle.signature import EncoderSignature, Signature
 from clikart_trt.specs import KVSpecOptions, Layout, Limits, Profile
 
 FORMAT_VERSION = 2
@@ -72,6 +72,8 @@ class Artifact:
     """None on the CPU, and in a bundle of format 1."""
     rounding: Rounding | None = None
     """Of this backend's graph, run on the CPU. None where it is all float32, and in format 1."""
+    encoder: str | None = None
+    """The encoder's graph, which runs once for each sequence and is no part of the program."""
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -105,6 +107,8 @@ class Manifest:
     """The source model's inputs. In the concat layout they are the engine's too."""
     ops: tuple[AnyOp, ...]
     """In the order in which they run. Empty in the concat layout."""
+    encoder: EncoderSignature | None = None
+    """Set if the bundle holds its decoder's encoder."""
     amended: bool = False
     """The ops follow `config.json` where the source graph does not."""
     mixes_tokens: bool = False
@@ -129,6 +133,13 @@ class Manifest:
         return cache_layers(self.layout, self.signature, self.ops)
 
     @property
+    def encoder_len(self) -> int | None:
+        """The most positions of an encoder's output that the decoder takes."""
+        lengths = [op.encoder_len for op in self.ops if isinstance(op, CrossAttention)]
+        lengths += [p.dims["encoder"][2] for p in self.profiles if "encoder" in p.dims]
+        return max(lengths, default=None)
+
+    @property
     def checksum(self) -> str:
         return checksum_of(self._as_json())
 
@@ -146,7 +157,7 @@ class Manifest:
             if path.anchor or ".." in path.parts:
                 raise ManifestError(f"the path {name!r} leads outside the bundle")
         for backend, artifact in self.artifacts.items():
-            for name in artifact.files:
+            for name in (*artifact.files, *filter(None, [artifact.encoder])):
                 if name not in self.files:
                     raise ManifestError(f"it has no size and hash for {backend}'s file {name!r}")
 
@@ -170,7 +181,7 @@ def values_per_token(layout: Layout, signature: Signature, ops: Sequence[Op]) ->
         if layout == "concat" and spec.unpadded
         else spec.values_per_token
         for spec in cache_layers(layout, signature, ops)
-        if isinstance(spec, LayerSpec)
+        if isinstance(spec, LayerSpec) and not spec.encoder_len
     )
 
 

@@ -75,6 +75,7 @@ class EncoderInputs:
         """`inputs` are the decoder's, and `longest` is the most positions that it takes."""
         self.inputs = [tensor for tensor in inputs if tensor.role in _ROLES]
         self._longest, self._encoder = longest, encoder
+        self.signature = encoder.signature if encoder else None
 
     @classmethod
     def of_layers(cls, layers: Sequence[Spec]) -> EncoderInputs:
@@ -106,20 +107,21 @@ class EncoderInputs:
                 raise CacheError("This model is no encoder-decoder, so it takes no encoder inputs.")
             return None
         tensors = {name: _tensor(name, value) for name, value in (given or {}).items()}
-        own = self._encoder and self._encoder.signature
+        own = self.signature
         if own and not any(t.name in tensors for t in self.inputs if t.role != "encoder_mask"):
             return EncoderInput(_own_input(own, tensors), own.fixed_length)
         encoded = self._encoded(tensors)
         copies = {name: tensor.clone() for name, tensor in encoded.tensors.items()}
         return EncoderInput(Encoded(encoded.length, copies), encoded.length)
 
-    def blank(self) -> Tensors:
+    def blank(self) -> EncoderInput | None:
         """One position of zeros, for a sequence whose results do not matter."""
-        return {
-            tensor.name: torch.zeros([1 if isinstance(dim, str) else dim for dim in tensor.dims])
-            for tensor in self.inputs
-            if tensor.role != "encoder_mask"
-        }
+        tensors = {}
+        for tensor in self.inputs:
+            shape = [1 if isinstance(dim, str) else dim for dim in tensor.dims]
+            shape[encoder_axis(tensor)] = 1
+            tensors[tensor.name] = torch.full(shape, float(tensor.role == "encoder_mask"))
+        return EncoderInput(Encoded(1, tensors), 1) if tensors else None
 
     def encode(self, source: EncoderInput) -> Encoded:
         """Runs the encoder if it must, on the current stream."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from clikart_trt.cache import Cache
     from clikart_trt.check.schedule import Round
 
+T = TypeVar("T")
 BANNED = 1e4
 Sequences = Sequence[Sequence[int]]
 """Token ids, or numbers for which `stand_ins` has embeddings."""
 EncoderInputs = Mapping[str, np.ndarray]
-"""An encoder-decoder's cross-attention and encoder inputs by name, for a batch of one."""
+"""An encoder's input, or what a decoder reads of its output, by name and for a batch of one."""
 
 
 class Answer(NamedTuple):
@@ -68,16 +69,22 @@ class Stepper(Protocol):
     ) -> dict[str, torch.Tensor]: ...
 
 
+def encoder_of(tokens: Sequence[int], samples: Sequence[T]) -> T:
+    """Which of an encoder's samples a sequence is checked with. Its first token decides, so that
+    every run agrees, whichever sequences it takes and however far."""
+    return samples[tokens[0] % len(samples)]
+
+
 def run_rounds(
-    runtime: Stepper, rounds: Sequence[Round], tokens: Sequences, encoder: EncoderInputs
+    runtime: Stepper, rounds: Sequence[Round], tokens: Sequences, encoders: Sequence[EncoderInputs]
 ) -> list[Answer]:
     """Each sequence's outputs at the rounds' rows, and the latest keys and values of its cache."""
     cache, handles = runtime.cache, []
     signature = runtime.signature
     given: list[list[tuple[np.ndarray, ...]]] = [[] for _ in lengths_of(rounds)]
     try:
-        for _ in given:
-            handles.append(cache.add_sequence(encoder=encoder))
+        for own in tokens[: len(given)]:
+            handles.append(cache.add_sequence(encoder=encoder_of(own, encoders or [{}])))
         for step in rounds:
             found = runtime.step(
                 [handles[span.sequence] for span in step.chunks],

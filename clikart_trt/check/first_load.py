@@ -51,7 +51,7 @@ def check_once(
     for replayed in range(1 + replays):
         with cache.trial():
             got = list(
-                map(thinned, answers.run_rounds(runtime, rounds, probe.tokens, probe.encoder))
+                map(thinned, answers.run_rounds(runtime, rounds, probe.tokens, probe.encoders))
             )
         errors = answers.token_errors(got, expected)
         cases = [

@@ -19,10 +19,14 @@ class Probe(NamedTuple):
     tokens: Sequences
     answers: Sequence[Answer]
     """In a bundle, each as `thinned` gives it."""
-    encoder: EncoderInputs
+    encoders: Sequence[EncoderInputs]
 
     def write(self, path: Path) -> None:
-        arrays = {f"encoder.{name}": array for name, array in self.encoder.items()}
+        arrays = {
+            f"encoder.{index}.{name}": array
+            for index, sample in enumerate(self.encoders)
+            for name, array in sample.items()
+        }
         for index, (tokens, answer) in enumerate(zip(self.tokens, self.answers, strict=True)):
             arrays[f"tokens.{index}"] = np.array(tokens, np.int32)
             arrays |= {f"{part}.{index}": np.array(a) for part, a in answer._asdict().items()}
@@ -32,6 +36,10 @@ class Probe(NamedTuple):
     def read(cls, path: Path) -> "Probe":
         arrays = load(path.read_bytes())
         indices = range(sum(name.startswith("tokens.") for name in arrays))
+        encoders: dict[int, dict[str, np.ndarray]] = {}
+        for key in (key for key in arrays if key.startswith("encoder.")):
+            _, index, name = key.split(".", 2)
+            encoders.setdefault(int(index), {})[name] = arrays[key]
         return cls(
             [arrays[f"tokens.{i}"].tolist() for i in indices],
             [
@@ -41,7 +49,7 @@ class Probe(NamedTuple):
                 )
                 for i in indices
             ],
-            {n.removeprefix("encoder."): a for n, a in arrays.items() if n.startswith("encoder.")},
+            [encoders[index] for index in sorted(encoders)],
         )
 
 

@@ -64,7 +64,7 @@ def build(
         model,
         out,
         **ranges,
-        layout=layout or "paged",
+        layout=layout,
         dtype=dtype,
         backend=backend,
         quantize=quantize,

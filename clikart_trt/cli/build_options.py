@@ -23,7 +23,12 @@ PastLen = Annotated[
 MaxTokens = Annotated[
     int | None, typer.Option(metavar="N", help="New tokens in one step, over all its sequences.")
 ]
-LayoutOption = Annotated[Layout | None, typer.Option(help="The cache's layout. Default: paged.")]
+LayoutOption = Annotated[
+    Layout | None,
+    typer.Option(
+        help="The cache's layout. Default: paged, or concat for an encoder-decoder that needs it."
+    ),
+]
 Follow = Annotated[
     Literal["graph", "config"] | None,
     typer.Option(help="Which to believe where the graph and config.json disagree."),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.caller import Caller
 from clikart_trt.generation.embeddings import checked_tokens, require_generative
+from clikart_trt.generation.encoder_prompts import split_prompt
 from clikart_trt.generation.loop import longest_sequence
 from clikart_trt.generation.params import RequestError, SamplingParams
 from clikart_trt.generation.prompts import Prompt, PromptEncoder, is_chat
@@ -124,6 +125,7 @@ class Engine:
         if self.vocabulary is None:
             defaults.pop("stop", None)
         params = params.with_defaults(defaults)
+        prompt, source = split_prompt(prompt, encoder, runtime.cache.encoder_inputs, self._prompts)
         mixed = has_embeddings(prompt)
         tokens = checked_tokens(prompt, runtime) if mixed else self._prompts.encode(prompt)
         ids = ids_of(tokens)
@@ -139,8 +141,6 @@ class Engine:
             raise RequestError("Stop strings need a tokenizer. Use stop_token_ids.", "stop")
         if not all(0 <= token < runtime.vocab for token in params.stop_token_ids):
             raise RequestError(f"Stop token ids end at {runtime.vocab - 1}.", "stop_token_ids")
-        if bool(encoder) != bool(runtime.bundle and runtime.bundle.manifest.signature.has_encoder):
-            raise RequestError("Encoder-decoders, and only they, need `encoder` inputs.", "prompt")
         eos = () if params.ignore_eos else self._end_tokens
         listed = ids.tolist()
         return Request(
@@ -153,7 +153,7 @@ class Engine:
             context=[] if is_chat(prompt) else ids[ids >= 0].tolist() if mixed else listed,
             stream=stream,
             speculate=self._speculate,
-            cache_options={"salt": salt} | ({"encoder": encoder} if encoder else {}),
+            cache_options={"salt": salt} | ({"encoder": source} if source else {}),
             completions=[Completion(index=i, prompt_token_ids=listed) for i in range(params.n)],
         )
 

@@ -65,15 +65,23 @@ class PromptEncoder:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._needed_vocabulary())
 
-    def encode(self, prompt: Prompt) -> np.ndarray:
+    def encode_bare(self, text: str) -> list[int]:
+        """With no token added."""
+        check_unicode(text)
+        encode = self._needed_vocabulary().tokenizer.encode if text else None
+        return encode(text, add_special_tokens=False, verbose=False) if encode else []
+
+    def encode(self, prompt: Prompt, vocab: int | None = None) -> np.ndarray:
+        """`vocab` is that of an encoder, which may have its own."""
+        vocab = vocab or self._vocab
         if is_chat(prompt):
             messages = [prompt] if isinstance(prompt, Mapping) else prompt
             rendered = self.template.render(messages, add_generation_prompt=True)
             check_unicode(rendered.text)
-            return checked_token_ids(self.template.control_tokens.encode(rendered), self._vocab)
+            return checked_token_ids(self.template.control_tokens.encode(rendered), vocab)
         if isinstance(prompt, str):
-            return checked_token_ids(self._encode_text(prompt) if prompt else [], self._vocab)
-        return checked_token_ids(prompt, self._vocab)
+            return checked_token_ids(self._encode_text(prompt) if prompt else [], vocab)
+        return checked_token_ids(prompt, vocab)
 
     def _encode_text(self, text: str) -> list[int]:
         check_unicode(text)

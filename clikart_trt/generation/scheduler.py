@@ -296,6 +296,9 @@ class Scheduler:
             return None  # looking again would hash its prompt again, every step
         try:
             handle = self._open(sample)
+        except CacheFullError:  # for its encoder's keys
+            self._refused = (sample, cache.free_bytes)
+            return None
         except Exception as error:  # its salt or its encoder inputs: the others go on
             self._refusals.append((sample.request, error))
             return None

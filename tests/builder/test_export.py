@@ -184,7 +184,7 @@ def test_pickled_weights_load_only_when_asked(folder):
         (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "lfs pull"),
         (lambda f: edit_config(f, num_hidden_layers=3), r"lacks 9 .* model\.layers\.2"),
         (lambda f: edit_config(f, model_type="unheard_of"), "unheard_of"),
-        (lambda f: edit_config(f, is_encoder_decoder=True), "optimum-cli"),
+        (lambda f: edit_config(f, is_encoder_decoder=True), "Cannot load"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_exported_is_refused(folder, change, message):

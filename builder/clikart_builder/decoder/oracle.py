@@ -1,6 +1,7 @@
 """The source model's own answers, which every bundle is compared with."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -11,13 +12,13 @@ from clikart_builder.graph.edit import tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.signature import Input, Signature
-from clikart_trt.check.answers import Answer, EncoderInputs, Sequences
+from clikart_trt.check.answers import Answer, EncoderInputs, Sequences, encoder_of
 from clikart_trt.check.stand_ins import embedding_feeds
 
 
 class Reference(Protocol):
     def run(self, sequences: Sequences) -> list[Answer]:
-        """Each sequence whole and by itself. An encoder-decoder gets `encoder_noise`."""
+        """Each sequence whole and by itself. It gets its `encoder_of` the `encoder_samples`."""
 
 
 class Oracle:
@@ -26,6 +27,10 @@ class Oracle:
     def __init__(self, decoder: Decoder, model: ir.Model | None = None) -> None:
         """`model` is another graph with the decoder's inputs and outputs, to run in its place."""
         self._signature = decoder.signature
+        if decoder.encoder and model is None:
+            as_exported = replace(decoder.encoder, model=decoder.encoder.original)
+            decoder = replace(decoder, encoder=as_exported)
+        self._encoded = encoder_results(decoder)
         # onnxruntime has no CPU kernel for a GroupQueryAttention that also normalizes q and k.
         nodes = decoder.original.graph
         on_cpu = not any(n.op_type == "GroupQueryAttention" and any(n.inputs[14:16]) for n in nodes)
@@ -54,7 +59,7 @@ class Oracle:
             (batch if isinstance(batch, int) else 1, -(-len(tokens) // step) * step), int
         )
         ids[:, : len(tokens)] = tokens
-        state = empty_state(signature, *ids.shape)
+        state = empty_state(signature, *ids.shape, encoded=encoder_of(tokens, self._encoded))
         outputs: dict[str, list[np.ndarray]] = {tensor.name: [] for tensor in signature.outputs}
         for past in range(0, len(tokens), step):
             feeds = step_feeds(signature, ids, past, past + step) | state
@@ -74,9 +79,16 @@ class Oracle:
 
 
 def empty_state(
-    signature: Signature, batch: int, length: int, past: int = 0
+    signature: Signature,
+    batch: int,
+    length: int,
+    past: int = 0,
+    encoded: EncoderInputs | None = None,
 ) -> dict[str, np.ndarray]:
-    """A cache for `length` tokens, after `past` of zeros. An encoder's inputs are seeded noise."""
+    """A cache for `length` tokens, after `past` of zeros.
+
+    What an encoder gives is `encoded` in each row, or else seeded noise.
+    """
     sizes = {"batch": batch, "past": past, "total": signature.capacity or length, "encoder": 7}
     rng, state = np.random.default_rng(0), {}
     for tensor in (*signature.kv, *signature.having("encoder_states", "encoder_mask")):
@@ -86,7 +98,7 @@ def empty_state(
         else:
             noise = rng.standard_normal(shape[1:]).astype(tensor.dtype)
             state[tensor.name] = np.repeat(noise[None], shape[0], axis=0)
-    return state
+    return state | {name: array.repeat(batch, 0) for name, array in (encoded or {}).items()}
 
 
 def encoder_inputs(
@@ -100,6 +112,27 @@ def encoder_inputs(
 def encoder_noise(signature: Signature) -> EncoderInputs:
     """The oracle's stand-in for an encoder's outputs."""
     return encoder_inputs(signature, empty_state(signature, 1, 0), 0)
+
+
+def encoder_samples(decoder: Decoder) -> Sequence[EncoderInputs]:
+    """What a build's checks give their sequences as `encoder`."""
+    return decoder.encoder.samples if decoder.encoder else [encoder_noise(decoder.signature)]
+
+
+def encoder_results(decoder: Decoder) -> Sequence[EncoderInputs]:
+    """What the decoder reads for each of `encoder_samples`."""
+    if decoder.encoder is None:
+        return encoder_samples(decoder)
+    signature = decoder.signature
+    first = signature.having("cross_key", "encoder_states")[0]
+    return [
+        dict(one)
+        | {
+            mask.name: np.ones((1, one[first.name].shape[first.length_axis]), mask.dtype)
+            for mask in signature.having("encoder_mask")
+        }
+        for one in decoder.encoder.results
+    ]
 
 
 def step_feeds(signature: Signature, ids: np.ndarray, past: int, end: int) -> dict[str, np.ndarray]:

@@ -71,6 +71,9 @@ class Tracer:
             tensor.name: tuple(sizes[d] if isinstance(d, str) else d for d in tensor.dims)
             for tensor in signature.inputs
         }
+        feeds |= {
+            t.name: np.ones(shapes[t.name], t.dtype) for t in signature.having("encoder_mask")
+        }
         return Trace(self, shapes, feeds)
 
     def form(self, node: ir.Node) -> Hashable:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -14,6 +14,7 @@ from clikart_builder.layouts.packed.pack import Packed, pack
 from clikart_builder.layouts.profiles import DEFAULT_BATCH, default_kv, make_profiles
 from clikart_builder.layouts.survey import NotPageable, Survey, past_limit_error
 from clikart_builder.options import BuildOptions
+from clikart_builder.sources.encoders import with_encoder
 from clikart_builder.sources.find import Source
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp
@@ -37,6 +38,7 @@ class Analysis:
     kv: tuple[KVSpecOptions, ...]
     limits: Limits
     profiles: tuple[Profile, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def signature(self) -> Signature:
@@ -56,10 +58,21 @@ class Analysis:
         return bool(self.packed and self.ops and self.ops != self.packed.ops)
 
 
-def analyze(source: Source, options: BuildOptions) -> Analysis:
-    layout, follow, batch = options.layout, options.follow, options.batch
-    decoder = source.decoder(follow_graph=follow == "graph", outputs=options.outputs)
-    signature = decoder.signature
+def analyze(source: Source, options: BuildOptions, text: Sequence[int] = ()) -> Analysis:
+    """`text` is as for `with_encoder`."""
+    decoder = source.decoder(follow_graph=options.follow == "graph", outputs=options.outputs)
+    decoder = with_encoder(decoder, source, options.encoder_len, text)
+    try:
+        return _analyze(source, decoder, options.layout or "paged", options)
+    except NotPageable as error:
+        if options.layout or not decoder.signature.has_encoder:
+            raise
+        note = f"The layout is concat, since the model cannot be paged: {error.cause}."
+        return replace(_analyze(source, decoder, "concat", options), notes=(note,))
+
+
+def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOptions) -> Analysis:
+    signature, follow, batch = decoder.signature, options.follow, options.batch
     table = None
     with suppress(NotPageable):
         table = Survey(decoder.model, signature, max_seq_len=0).position_limit()
@@ -70,7 +83,7 @@ def analyze(source: Source, options: BuildOptions) -> Analysis:
         ranges = (default_kv(model_limit, usual if batch is None else batch),)
 
     def profiles(ops: Sequence[Op]) -> tuple[Limits, tuple[Profile, ...]]:
-        sizes = {"max_tokens": options.max_tokens, "encoder_len": options.encoder_len}
+        sizes = {"max_tokens": options.max_tokens, "encoder_len": decoder.encoder_len}
         return make_profiles(ranges, layout, signature, ops, **sizes, model_limit=model_limit)
 
     longest = profiles(())[0].max_seq_len

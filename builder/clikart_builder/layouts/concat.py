@@ -43,7 +43,7 @@ def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Mo
         model = tidy(model)
     with suppress(NotPageable):
         _lengthen_tables(Survey(model, signature, max_seq_len=0))
-    _drop_nan_guards(model.graph)
+    drop_nan_guards(model.graph)
     if signature.capacity is None:
         _lower_cache_updates(model.graph)
     outputs = {value.name: value for value in model.graph.outputs}
@@ -108,7 +108,7 @@ def _lower_cache_updates(graph: ir.Graph) -> None:
             replace(node.outputs[0], written)
 
 
-def _drop_nan_guards(graph: ir.Graph) -> None:
+def drop_nan_guards(graph: ir.Graph) -> None:
     """TensorRT fails to build attention that has `Where(IsNaN(p), 0, p)` after its softmax.
 
     The guard is for padding rows, whose keys are all masked by -inf. A finite mask needs none.

@@ -28,7 +28,7 @@ def reconcile(
     if follow == "graph":
         return tuple(ops)
     _check_rotary(config, max_seq_len)
-    layers = [op for op in ops if isinstance(op, AttentionParams)]
+    layers = [op for op in ops if isinstance(op, AttentionParams) and op.causal]
     declared = list(layers)
     for index, window in enumerate(_windows(config, layers, max_seq_len)):
         declared[index] = replace(declared[index], window=window)
@@ -43,7 +43,9 @@ def reconcile(
                 f"{_words(wanted, what)}: the exporter probably dropped it. Pass `--follow config` "
                 "to build the model as it was trained, or `--follow graph` to build the file as is."
             )
-    return tuple(declared.pop(0) if isinstance(op, AttentionParams) else op for op in ops)
+    return tuple(
+        declared.pop(0) if isinstance(op, AttentionParams) and op.causal else op for op in ops
+    )
 
 
 def _words(layer: AttentionParams, what: str) -> str:

@@ -20,6 +20,7 @@ class NotPageable(ClikartError):
         super().__init__(
             f"The model cannot be paged: {cause}. `--layout concat` builds the graph as it is."
         )
+        self.cause = cause
 
 
 def past_limit_error(cause: str, length: int) -> ClikartError:

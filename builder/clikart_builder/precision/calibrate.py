@@ -13,11 +13,12 @@ import onnx_ir as ir
 import torch
 
 from clikart_builder.decoder.load import Decoder
-from clikart_builder.decoder.oracle import Oracle, empty_state, step_feeds
+from clikart_builder.decoder.oracle import Oracle, empty_state, encoder_results, step_feeds
 from clikart_builder.graph.edit import FLOAT, dependents, name_of, op, reads, tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.graph.trace import describe
 from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.cross_keys import KeysAndValues
 from clikart_builder.layouts.packed.finish import token_axis
 from clikart_builder.layouts.packed.pack import Packed
 from clikart_builder.layouts.packed.pieces import Piece
@@ -65,6 +66,11 @@ def calibrate(analysis: Analysis, tokens: Sequences, expected: Sequence[Answer])
         (max(_largest(a.keys[i]) for a in answers), max(_largest(a.values[i]) for a in answers))
         for i in range(len(with_fp8.keys))
     )
+    for index, samples in run.cross.items():
+        keys, values = torch.cat(samples, dim=1).numpy()
+        kv_amax += ((_largest(keys), _largest(values)),)
+        (query,) = analysis.ops[index].tensor_names(index, ["q"])  # The keys take its type.
+        run.ranges[query] = max(run.ranges.get(query, 0.0), *kv_amax[-1])
     return Calibration(run.ranges, kv_amax, rounding_of([with_fp8], answers[:1]))
 
 
@@ -83,11 +89,15 @@ def _calibrate_concat(
     model = tidy(model)
     inputs = {value.name: value for value in model.graph.inputs}
     data = dependents(model.graph, [inputs[signature.tokens.name]], shapes=False)
-    peaks = _peaks(model.graph, data, model.graph.outputs)
-    feeds = step_feeds(signature, ids, 0, ids.shape[1]) | empty_state(signature, *ids.shape)
+    peaks = peaks_around(model.graph, data, model.graph.outputs)
+    feeds = step_feeds(signature, ids, 0, ids.shape[1]) | empty_state(
+        signature, *ids.shape, encoded=encoder_results(decoder)[0]
+    )
     evaluate = Evaluator(model.graph.inputs, list(peaks.values()), model.opset_imports)
     results = evaluate({inputs[name]: array for name, array in feeds.items()})
     ranges = {name: float(results[peak]) for name, peak in peaks.items()}
+    for name, array in encoder_results(decoder)[0].items():
+        ranges[name] = _largest(array)
     mixes = _mixes_tokens(decoder, packed, tokens, max_seq_len)
     return Calibration(ranges, mixes_tokens=mixes or _sees_padding(signature, model, few))
 
@@ -147,9 +157,19 @@ class _CheckedRun(PackedRun):
         self.ranges[name] = max(self.ranges.get(name, 0.0), _largest(value.numpy()))
         return value
 
+    def run_cross(
+        self, op: Op, queries: Sequence[torch.Tensor], keys: list[KeysAndValues]
+    ) -> torch.Tensor:
+        scales = torch.tensor([fp8_scale(_largest(part.numpy())) for part in keys[-1]]).view(
+            2, 1, 1, 1
+        )
+        return super().run_cross(
+            op, queries, [*keys[:-1], (keys[-1] / scales).to(FP8).float() * scales]
+        )
+
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         into_ops = (v for v in piece.outputs if any(n.domain == DOMAIN for n in v.consumers()))
-        peaks = _peaks(piece.nodes, self.data, into_ops)
+        peaks = peaks_around(piece.nodes, self.data, into_ops)
         outputs = [*piece.outputs, *peaks.values()]
         evaluate = Evaluator(piece.inputs, outputs, self.model.opset_imports)
         results = evaluate(arrays)
@@ -189,7 +209,7 @@ class _CheckedRun(PackedRun):
         return None
 
 
-def _peaks(
+def peaks_around(
     nodes: Iterable[ir.Node], data: set[ir.Value], also: Iterable[ir.Value]
 ) -> dict[str, ir.Value]:
     """New values that hold the largest magnitudes around each product, and of `also`."""

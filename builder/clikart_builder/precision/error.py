@@ -1,6 +1,7 @@
 """Measures what rounding does to a model's logits, by running the graph that ships."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -45,16 +46,19 @@ def measure_rounding(
     tokens: Sequences,
     exact: Sequence[Answer],
     activations: Sequence[str] = (),
+    encoder: ir.Model | None = None,
 ) -> Rounding:
     """Refuses a graph that overflows, or that no longer computes the model.
 
-    `activations` are the types that it quantizes them to.
+    `activations` are the types that it quantizes them to. `encoder` is converted too.
     """
-    model = with_rounding(converted)
+    model, decoder = with_rounding(converted), analysis.decoder
+    if decoder.encoder and encoder:
+        decoder = replace(decoder, encoder=replace(decoder.encoder, model=with_rounding(encoder)))
     run: Reference = (
-        Oracle(analysis.decoder, model)
+        Oracle(decoder, model)
         if analysis.layout == "concat"
-        else _RoundedRun(Packed(model, analysis.ops, analysis.weights), converted)
+        else _RoundedRun(Packed(model, analysis.ops, analysis.weights, decoder), converted)
     )
     rounding = rounding_of(run.run(tokens), exact)
     most = MOST_QUANTIZING if activations else MOST_ROUNDING

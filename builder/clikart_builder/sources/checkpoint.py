@@ -159,11 +159,6 @@ def _look_up(
 def _check_loadable(folder: Path, config: dict[str, Any], files: list[Path], trusted: bool) -> None:
     if not config:
         raise SourceError(f"{folder} has weights but no config.json, which an export needs.")
-    if config.get("is_encoder_decoder"):
-        raise SourceError(
-            f"{folder} is an encoder-decoder. Export it with `optimum-cli export onnx`, and build "
-            "its decoder with --layout concat."
-        )
     pickled = files[0].suffix != ".safetensors"
     has_code = "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING
     if (pickled or has_code) and not trusted:
@@ -181,6 +176,10 @@ def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> An
     auto = transformers.AutoModelForCausalLM
     if "text_config" in config.sub_configs and type(config) not in auto._model_mapping:
         auto = transformers.AutoModelForImageTextToText
+    if config.is_encoder_decoder:
+        autos = (transformers.AutoModelForSpeechSeq2Seq, transformers.AutoModelForImageTextToText)
+        auto = next((a for a in autos if type(config) in a._model_mapping), None)
+        auto = auto or transformers.AutoModelForSeq2SeqLM
     with empty_parameters():
         # Eager attention is the one form that keeps softcap and sinks.
         model = auto.from_config(

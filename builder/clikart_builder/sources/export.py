@@ -1,7 +1,8 @@
 """Exports a checkpoint without its weights, and checks the export against the model."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +12,13 @@ from clikart_builder.graph.edit import tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.graph.files import write_model
 from clikart_builder.model_files import SourceError, first_line
-from clikart_builder.sources.cached_decoder import CachedDecoder, shape_of
+from clikart_builder.sources import encoder_decoder
+from clikart_builder.sources.cached_decoder import CachedDecoder, Traceable, shape_of
 from clikart_builder.sources.checkpoint import Checkpoint, load_checkpoint, quiet
 from clikart_builder.sources.tracing import trace, trace_symbolically
+
+T = TypeVar("T")
+Tracer = Callable[[Traceable], ir.Model]
 
 
 class Example(NamedTuple):
@@ -33,7 +38,28 @@ def export(folder: Path, target: Path, *, trust_remote_code: bool = False) -> No
 
 
 def weightless_graph(checkpoint: Checkpoint) -> ir.Model:
-    """A float32 decoder with past and present tensors, for `Checkpoint.bind`.
+    """A float32 decoder with past and present tensors, for `Checkpoint.bind`."""
+    return _with_either_tracer(checkpoint, _decoder_graph)
+
+
+def weightless_graphs(checkpoint: Checkpoint) -> list[ir.Model]:
+    """The decoder, and then the encoder if there is one."""
+    if checkpoint.model.config.is_encoder_decoder:
+        return _with_either_tracer(checkpoint, encoder_decoder.weightless_graphs)
+    return [weightless_graph(checkpoint)]
+
+
+def _decoder_graph(checkpoint: Checkpoint, tracer: Tracer) -> ir.Model:
+    with quiet(), torch.no_grad():
+        decoder = CachedDecoder(checkpoint.model, name=str(checkpoint.folder))
+        examples = _examples(checkpoint)
+        graph = tracer(decoder)
+    _check(checkpoint.bind(graph), decoder, examples)
+    return graph
+
+
+def _with_either_tracer(checkpoint: Checkpoint, make: Callable[[Checkpoint, Tracer], T]) -> T:
+    """What `make` gives with the first tracer that it does not fail with.
 
     The TorchScript tracer is about ten times faster than torch.export, but freezes any branch that
     depends on a size or a value. So its graph must match the model on shapes that it never saw.
@@ -41,12 +67,7 @@ def weightless_graph(checkpoint: Checkpoint) -> ir.Model:
     """
     for tracer in (trace, trace_symbolically):
         try:
-            with quiet(), torch.no_grad():
-                decoder = CachedDecoder(checkpoint.model, name=str(checkpoint.folder))
-                examples = _examples(checkpoint)
-                graph = tracer(decoder)
-            _check(checkpoint.bind(graph), decoder, examples)
-            return graph
+            return make(checkpoint, tracer)
         except (SourceError, OSError, MemoryError):
             raise
         except Exception as error:  # tracers fail in too many ways to list

@@ -22,8 +22,11 @@ if TYPE_CHECKING:
     from clikart_builder.sources.checkpoint import Checkpoint
 
 
-def exported(name: str, checkpoint: Checkpoint) -> ir.Model:
-    """The checkpoint as an ONNX decoder with lazy weights. One export is kept for each `name`."""
+DECODER, ENCODER = "model.onnx", "encoder.onnx"
+
+
+def exported(name: str, checkpoint: Checkpoint, part: str = DECODER) -> ir.Model:
+    """The checkpoint as an ONNX graph with lazy weights. One export is kept for each `name`."""
     entry = cache_folder("exports") / xxhash.xxh64(os.fsencode(name)).hexdigest()
     origin = {
         "model": name,
@@ -37,11 +40,12 @@ def exported(name: str, checkpoint: Checkpoint) -> ir.Model:
             if not _is_current(entry, origin):
                 from clikart_builder.sources import export
 
-                graph = export.weightless_graph(checkpoint)
+                graphs = export.weightless_graphs(checkpoint)
                 with staged_folder(entry) as staged:
-                    ir.save(graph, staged / "model.onnx")
+                    for graph, file in zip(graphs, (DECODER, ENCODER), strict=False):
+                        ir.save(graph, staged / file)
                     (staged / "export.json").write_text(_stamp(staged, origin), encoding="ascii")
-            graph = ir.load(entry / "model.onnx")
+            graph = ir.load(entry / part)
     except OSError as error:
         raise SourceError(
             f"Could not export {name} to {entry.parent}: {error}. Free some space there, or set "
@@ -58,11 +62,11 @@ def _exporter_digest() -> str:
 
 
 def _stamp(entry: Path, origin: object) -> str:
-    return json.dumps({"origin": origin, "export": record_of(entry / "model.onnx").xxh128})
+    digests = [record_of(file).xxh128 for file in sorted(entry.glob("*.onnx"))]
+    return json.dumps({"origin": origin, "export": digests})
 
 
 def _is_current(entry: Path, origin: object) -> bool:
     """Whether `entry` was made from `origin`, and is undamaged."""
     stamp = entry / "export.json"
-    whole = stamp.is_file() and (entry / "model.onnx").is_file()
-    return whole and stamp.read_bytes() == _stamp(entry, origin).encode()
+    return stamp.is_file() and stamp.read_bytes() == _stamp(entry, origin).encode()

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 # Among several files, these are the full-precision decoder with a cache, by exporters' convention.
 _USUAL_NAMES = ("model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx")
+_BESIDE = {
+    "decoder_model_merged.onnx": ("encoder_model.onnx",),
+    "decoder_with_past_model.onnx": ("encoder_model.onnx", "decoder_model.onnx"),
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?", re.ASCII)
 
@@ -271,7 +275,8 @@ def _download(repo: str, revision: str | None, trust_remote_code: bool) -> Path:
     folder = fetch("*.json", "*.jinja", "*.model", "merges.txt", "*.safetensors", *code)
     for name in _USUAL_NAMES:
         if not _has_model(folder):
-            fetch(f"{name}*", f"onnx/{name}*")
+            wanted = [name, *_BESIDE.get(name, ())]
+            fetch(*(f"{home}{file}*" for home in ("", "onnx/") for file in wanted))
     if (folder / ADAPTER_CONFIG).is_file():
         return fetch("adapter_model.bin") if trust_remote_code else folder
     if not _has_model(folder):

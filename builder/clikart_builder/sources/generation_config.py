@@ -37,3 +37,25 @@ def sampling_defaults(name: str, config: dict[str, Any]) -> dict[str, Any]:
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def start_tokens(name: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+    """What an encoder-decoder's decoder begins with: its start token, and those forced after it."""
+    stated = {
+        key: value for c in (config, generation) for key, value in c.items() if value is not None
+    }
+    tokens: list[Any] = [stated.get("decoder_start_token_id", stated.get("bos_token_id"))]
+    try:
+        forced = dict((generation or config).get("forced_decoder_ids") or ())
+    except (TypeError, ValueError):
+        raise SourceError(
+            f"The forced_decoder_ids of {name} must be [position, id] pairs."
+        ) from None
+    forced.setdefault(1, stated.get("forced_bos_token_id"))
+    while forced.get(len(tokens)) is not None:
+        tokens.append(forced[len(tokens)])
+    if tokens[0] is None:
+        return []
+    if not all(type(token) is int for token in tokens):
+        raise SourceError(f"The decoder of {name} must start with token ids, not {tokens!r}.")
+    return tokens

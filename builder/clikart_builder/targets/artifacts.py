@@ -13,11 +13,13 @@ from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
+from clikart_builder.precision.encoder import convert_encoder
 from clikart_builder.precision.error import measure_rounding
 from clikart_builder.precision.quantized.cpu import CpuWriter
 from clikart_builder.precision.quantized.restate import restate
 from clikart_builder.progress import Progress
 from clikart_builder.targets.cost import PlanCost, total_cost
+from clikart_builder.targets.encoder import CPU_FILE, build_encoder, with_encoder
 from clikart_builder.targets.gpus import choose_targets, writer_for
 from clikart_builder.targets.plans import build_plans
 from clikart_builder.targets.plugin_graph import bind_plugins
@@ -42,19 +44,23 @@ class ArtifactMaker:
 
     def _cpu(self) -> Artifact:
         writer, rounding = CpuWriter(activations=self.options.dtype != "float32"), None
-        model = restate(self.analysis.model, writer)
+        model, own = restate(self.analysis.model, writer), self.analysis.decoder.encoder
+        encoder = restate(own.model, writer) if own else None
         if activations := tuple(writer.quantized):
             with self.show.stage("Run the graph with int8 activations"):
-                rounding = self._rounding(model, "float32", activations)
+                rounding = self._rounding(model, "float32", activations, encoder)
         with self.show.stage("Write the CPU graph"):
             paths = _write(self._split(model), self.folder / host.CPU)
         files = [path.relative_to(self.folder).as_posix() for path in paths]
+        if encoder:
+            write_model(encoder, self.folder / CPU_FILE)
         return Artifact(
             program=self._program(files),
             dtype="float32",
             attention_dtype="float32",
             activations=activations,
             rounding=rounding,
+            encoder=CPU_FILE if encoder else None,
         )
 
     def _plans(self, backend: str) -> Artifact:
@@ -63,16 +69,18 @@ class ArtifactMaker:
         if analysis.layout == "concat":
             ids = signature.tokens.name
             cache = [name for t in signature.kv for name in (t.name, t.present) if name]
-        if dtype == "auto" and (signature.has_encoder or not signature.id_count):
+        own = analysis.decoder.encoder
+        if dtype == "auto" and ((signature.has_encoder and not own) or not signature.id_count):
             dtype = "bfloat16"  # The ranges follow from an encoder or embeddings that we never saw.
         converted = convert(analysis.model, self.ranges, dtype, ids, cache)
         weights = quantized_weights(converted.model)
         targets = choose_targets(self.options.gpu, backend, weights, self.show.say)
         writer = writer_for(backend, targets, weights, dtype, self.folder)
         model = sum_in_float32(restate(converted.model, writer))
+        encoder = sum_in_float32(restate(convert_encoder(own, dtype), writer)) if own else None
         activations = tuple(sorted(writer.quantized))
         with self.show.stage(f"Run the graph in {converted.dtype} on the CPU"):
-            rounding = self._rounding(model, converted.dtype, activations)
+            rounding = self._rounding(model, converted.dtype, activations, encoder)
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
             bind_plugins(model, analysis.ops, analysis.layout)
             graphs = [model]
@@ -98,6 +106,13 @@ class ArtifactMaker:
                 shape_values=self.options.shape_values,
                 on_plan=on_plan,
             )
+        cost, encoder_file = total_cost(costs, analysis.profiles, analysis.ops), None
+        if own and encoder:
+            with self.show.stage(f"Build the encoder for {backend}"):
+                encoder_file, more = build_encoder(
+                    encoder, own.signature, backend, targets, self.folder
+                )
+            cost = with_encoder(cost, more)
         return Artifact(
             program=self._program(files),
             dtype=converted.dtype,
@@ -106,12 +121,15 @@ class ArtifactMaker:
             gpu=None if targets == host.RTX_TARGETS else ",".join(f"sm_{sm}" for sm in targets),
             activations=activations,
             rounding=rounding,
-            cost=total_cost(costs, analysis.profiles, analysis.ops),
+            cost=cost,
+            encoder=encoder_file,
         )
 
-    def _rounding(self, model: ir.Model, dtype: str, activations: Sequence[str]) -> Rounding:
+    def _rounding(
+        self, model: ir.Model, dtype: str, activations: Sequence[str], encoder: ir.Model | None
+    ) -> Rounding:
         tokens, answers = self.samples.tokens, self.samples.answers
-        return measure_rounding(self.analysis, model, dtype, tokens, answers, activations)
+        return measure_rounding(self.analysis, model, dtype, tokens, answers, activations, encoder)
 
     def _split(self, model: ir.Model) -> list[ir.Model]:
         return [model] if self.analysis.layout == "concat" else piece_models(model)

@@ -106,6 +106,8 @@ def check_scratch(plan: PlanCost, profiles: Sequence[Profile], backend: str) -> 
         # Scratch grows with the tokens. Three quarters of the GPU are left for weights and cache.
         fewer = 1 << max(1, most[TOKENS] * room // (4 * size)).bit_length() - 1
         lower = f"--max-tokens to {fewer} or less, and --batch to no more than that"
+    elif "batch" not in most:
+        step, lower = "the encoder", "--encoder-len"
     else:
         step = f"{most['batch']:,} sequences of {most['new']:,} new tokens"
         lower = "--batch or --past-len" if decode else "--max-tokens, --batch or --past-len"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from clikart_builder.verification.report import Comparison, Report
 from clikart_plugins.errors import ClikartError
 from clikart_trt.check.answers import (
     Answer,
+    EncoderInputs,
     Sequences,
     all_logits,
     all_outputs,
@@ -20,6 +22,7 @@ from clikart_trt.check.answers import (
     run_rounds,
     scale_of,
 )
+from clikart_trt.check.probe import Probe
 from clikart_trt.check.schedule import Round, rows_by_case, schedule, unreached_windows
 from clikart_trt.check.stand_ins import number_count, with_embeddings
 from clikart_trt.check.tolerance import tolerance_for
@@ -60,11 +63,11 @@ def compare(
 ) -> Report:
     """`expected` are the source's answers, cut by `at_rows`."""
     manifest, load = bundle.manifest, {"check": False} | load
-    encoder = encoder_noise(manifest.signature)
+    encoders = encoders_of(bundle)
     runtime = Runtime.load(bundle, **load)
     backend = runtime.backend_name
     tolerance = tolerance_for(manifest, backend, runtime.cache.dtype)
-    got = run_rounds(runtime, rounds, tokens, encoder)
+    got = run_rounds(runtime, rounds, tokens, encoders)
     del runtime
 
     ours, theirs = all_logits(got), all_logits(expected)
@@ -88,9 +91,17 @@ def compare(
     elif with_fp8 and _has_fp8(manifest):
         load["kv_dtype"] = "fp8"
         runtime = Runtime.load(bundle, **load)
-        ours = all_logits(run_rounds(runtime, rounds, tokens, encoder))
+        ours = all_logits(run_rounds(runtime, rounds, tokens, encoders))
         comparisons.append(_compare_logits("all, FP8 cache", ours, theirs, None))
     return Report(backend, tolerance.dtype, tuple(comparisons), layer, tuple(notes))
+
+
+def encoders_of(bundle: Bundle) -> Sequence[EncoderInputs]:
+    """The `encoder_samples` that the bundle was built with."""
+    manifest = bundle.manifest
+    if manifest.encoder is None or manifest.probe is None:
+        return [encoder_noise(manifest.signature)]
+    return Probe.read(bundle.file(manifest.probe)).encoders
 
 
 def _compare_logits(

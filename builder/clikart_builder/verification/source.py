@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from clikart_builder.model_files import SourceError
+from clikart_builder.sources.encoders import with_encoder
 from clikart_builder.sources.find import resolve
 from clikart_builder.sources.quantize import quantized_source
-from clikart_builder.verification.compare import verify_bundle
+from clikart_builder.verification.compare import encoders_of, verify_bundle
 from clikart_builder.verification.oracles import oracle_for
 from clikart_builder.verification.report import Report
 from clikart_trt.backends.choice import choose_backend
@@ -47,7 +48,13 @@ def verify(
     # A bundle of format 1 keeps a single head.
     kept = tuple(output for output in decoder.signature.further if output.name in further)
     decoder = replace(decoder, signature=replace(decoder.signature, further=kept))
-    if decoder.signature != built:
+    if opened.manifest.encoder:
+        decoder = with_encoder(decoder, model, opened.manifest.encoder_len)
+        if decoder.encoder:
+            decoder = replace(
+                decoder, encoder=replace(decoder.encoder, samples=encoders_of(opened))
+            )
+    if decoder.signature != built or bool(decoder.encoder) != bool(opened.manifest.encoder):
         raise SourceError(
             f"{model.name} has other inputs or outputs than the model that {opened.path} was built "
             "from. Give that model as --source, or build again."

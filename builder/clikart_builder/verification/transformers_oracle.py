@@ -11,7 +11,7 @@ import torch
 from clikart_builder.decoder.inner import HIDDEN_STATES
 from clikart_builder.decoder.load import Decoder
 from clikart_builder.decoder.oracle import Oracle
-from clikart_trt.check.answers import Answer, Sequences
+from clikart_trt.check.answers import Answer, Sequences, encoder_of
 from clikart_trt.check.stand_ins import stand_ins
 
 if TYPE_CHECKING:
@@ -32,7 +32,12 @@ class TransformersOracle:
         return list(map(self._run, sequences))
 
     def _run(self, tokens: Sequence[int]) -> Answer:
-        from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+        from transformers.cache_utils import (
+            DynamicCache,
+            DynamicLayer,
+            DynamicSlidingWindowLayer,
+            EncoderDecoderCache,
+        )
 
         cache = DynamicCache(config=self._checkpoint.model.config)
         # The mask has the window, and the comparison wants every key.
@@ -40,7 +45,12 @@ class TransformersOracle:
             DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
             for layer in cache.layers
         ]
-        chunks = [self._step(ids, cache) for ids in torch.tensor([tokens]).split(_CHUNK, dim=1)]
+        given: dict[str, Any] = {"past_key_values": cache}
+        if encoder := self._decoder.encoder:
+            cache, sample = DynamicCache(), encoder_of(tokens, encoder.samples)
+            given = {name: torch.from_numpy(array) for name, array in sample.items()}
+            given["past_key_values"] = EncoderDecoderCache(cache, DynamicCache())
+        chunks = [self._step(ids, given) for ids in torch.tensor([tokens]).split(_CHUNK, dim=1)]
         found = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
         if len(found) < len(self._names):  # Only the export has a name for these.
             (exported,) = Oracle(self._decoder).run([tokens])
@@ -52,15 +62,15 @@ class TransformersOracle:
             [layer.values[0].numpy() for layer in held],
         )
 
-    def _step(self, ids: torch.Tensor, cache: Any) -> dict[str, np.ndarray]:
+    def _step(self, ids: torch.Tensor, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
         def embed(module: Any, arguments: Any, rows: torch.Tensor) -> None:
             if (given := ids < 0).any():
                 rows[given] = torch.from_numpy(stand_ins(ids[given].numpy(), rows.shape[-1]))
 
         with self._checkpoint.model.get_input_embeddings().register_forward_hook(embed):
             output = self._checkpoint.run(
-                input_ids=ids.clamp(min=0),
-                past_key_values=cache,
+                **{"decoder_input_ids" if self._decoder.encoder else "input_ids": ids.clamp(min=0)},
+                **inputs,
                 use_cache=True,
                 output_hidden_states=len(self._names) > 1,
             )

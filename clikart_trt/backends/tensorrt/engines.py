@@ -42,13 +42,15 @@ class Port(NamedTuple):
     """Bound in its place when it is empty, since torch then gives null, which TensorRT refuses."""
 
 
-def load_engines(bundle: Bundle, backend: str, device: torch.device | str) -> dict[str, TrtEngine]:
-    """The plans that `bundle` has for `backend`, by file. They must never run at the same time."""
+def load_engines(
+    bundle: Bundle, backend: str, device: torch.device | str, files: Sequence[str] = ()
+) -> dict[str, TrtEngine]:
+    """These plans, or the program's, by file. They must never run at the same time."""
     library = load_library(backend)
     library.forget_errors()
     runtime = library.trt.Runtime(library.logger)
     plans = {}
-    for name in bundle.manifest.artifacts[backend].files:
+    for name in files or bundle.manifest.artifacts[backend].files:
         with (
             bundle.reading(name),
             bundle.file(name).open("rb") as file,
@@ -59,7 +61,9 @@ def load_engines(bundle: Bundle, backend: str, device: torch.device | str) -> di
             fix = f"If it was built on another host, rebuild it: {bundle.rebuild_command}"
             raise library.failure(f"load {name}", fix=fix)
         plans[name] = plan
-    shared = Shared(library, [*plans.values()], device, bundle.manifest.fingerprint)
+    shared = Shared(
+        library, [*plans.values()], device, bundle.manifest.fingerprint + "".join(files)
+    )
     return {name: TrtEngine(plan, shared) for name, plan in plans.items()}
 
 

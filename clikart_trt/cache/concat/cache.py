@@ -58,8 +58,7 @@ class ConcatCache(Cache):
         self._pairs = [(key.name, value.name) for key, value in signature.kv_pairs]
         self._batching = Batching.of(manifest, bucketed=bucketed)
         self._buffers = SwapBuffers(signature, self._batching, self.max_sequences, dtype, device)
-        lengths = [p.dims["encoder"][2] for p in manifest.profiles if "encoder" in p.dims]
-        self.encoder_inputs = EncoderInputs(signature.inputs, max(lengths, default=None), encoder)
+        self.encoder_inputs = EncoderInputs(signature.inputs, manifest.encoder_len, encoder)
         self._encoded: dict[int, Encoded] = {}
         """By row."""
         self._encoder_feeds: WeakKeyDictionary[Batch, dict[str, torch.Tensor]] = WeakKeyDictionary()

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from clikart_builder.decoder.load import Decoder
 from clikart_builder.graph.edit import FLOAT, INT32, extract, make_node, op, tidy
+from clikart_builder.layouts.packed.attention.cross import match_cross_attention
 from clikart_builder.layouts.packed.attention.matcher import match_attention
 from clikart_builder.layouts.packed.controls import detach
 from clikart_builder.layouts.packed.experts.matcher import match_experts
@@ -29,6 +30,8 @@ class Packed:
     ops: tuple[AnyOp, ...]
     weights: Mapping[int, ReadWeights] = field(default_factory=dict)
     """Of the ops that own some, by index."""
+    decoder: Decoder | None = None
+    """What gives cross-attention its keys, when the graph is run in a build."""
 
 
 def pack(decoder: Decoder, max_seq_len: int) -> Packed:
@@ -36,6 +39,7 @@ def pack(decoder: Decoder, max_seq_len: int) -> Packed:
     survey = Survey(tidy(decoder.model), decoder.signature, max_seq_len)
     order = {value: at for at, node in enumerate(survey.model.graph) for value in node.outputs}
     matches = [match for matcher in MATCHERS for match in matcher(survey, max_seq_len)]
+    matches += match_cross_attention(survey, decoder.encoder_len)
     matches.sort(key=lambda match: order[match.replaces])
 
     signature, interface = decoder.signature, Interface.of(decoder.signature)
@@ -57,7 +61,7 @@ def pack(decoder: Decoder, max_seq_len: int) -> Packed:
     model = extract(list(inputs.values()), outputs, survey.model.opset_imports)
     ops = tuple(match.op for match in matches)
     weights = {index: match.weights for index, match in enumerate(matches) if match.weights}
-    return Packed(finish(model, first_on_rows(ops)), ops, weights)
+    return Packed(finish(model, first_on_rows(ops)), ops, weights, decoder)
 
 
 def _call(index: int, match: Match) -> ir.Value:

@@ -1,5 +1,6 @@
 """Runs whole sequences through a packed graph, a piece at a time, with no cache."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from clikart_builder.graph.edit import name_of, tidy
 from clikart_builder.graph.evaluate import Evaluator
+from clikart_builder.layouts.packed.cross_keys import KeysAndValues, cross_keys
 from clikart_builder.layouts.packed.pack import Packed
 from clikart_builder.layouts.packed.pieces import Piece, cut
 from clikart_plugins.ops.attention.planning.balance import ragged
@@ -18,7 +20,7 @@ from clikart_plugins.state import LayerSpec
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
 from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, LOGIT_ROWS, POSITION_IDS, OpCall
 from clikart_trt.cache.snapshot import LayerSnapshot
-from clikart_trt.check.answers import Answer, Sequences
+from clikart_trt.check.answers import Answer, Sequences, encoder_of
 from clikart_trt.check.stand_ins import stand_ins
 
 Arrays = dict[ir.Value, np.ndarray]
@@ -27,16 +29,19 @@ Arrays = dict[ir.Value, np.ndarray]
 class PackedRun:
     def __init__(self, packed: Packed) -> None:
         self.model, self.ops, self.weights = tidy(packed.model), packed.ops, packed.weights
+        self.cross = cross_keys(packed)
 
     def run(self, sequences: Sequences) -> list[Answer]:
         """All in one pass, so that each weight is read once."""
         lengths, stages = list(map(len, sequences)), list[Stage]()
         for index, piece in enumerate(cut(self.model)):
             stages.append(_Dense(self, piece))
-            stages += [_Op(self, index, lengths)] if index < len(self.ops) else []
+            stages += [_Op(self, index, sequences)] if index < len(self.ops) else []
         tensors, outputs = self._feeds(sequences), list(map(name_of, self.model.graph.outputs))
         specs = {
-            s.writer: s.spec for s in states_of(self.ops, "paged") if isinstance(s.spec, LayerSpec)
+            s.writer: s.spec
+            for s in states_of(self.ops, "paged")
+            if isinstance(s.spec, LayerSpec) and not s.spec.encoder_len
         }
         stored = [self.ops[i].tensor_names(i, self.ops[i].stored) for i in specs]
         ProgramLoop(stages, [*outputs, *(name for pair in stored for name in pair)]).run(tensors)
@@ -73,6 +78,14 @@ class PackedRun:
         """Sees what a GPU holds in 16 bits, in and after the op whose output is `name`."""
         return value
 
+    def run_cross(
+        self, op: Op, queries: Sequence[torch.Tensor], keys: list[KeysAndValues]
+    ) -> torch.Tensor:
+        """Both lists have an item for each sequence."""
+        return torch.cat(
+            [run_uncached(op, [q, *own])[0] for q, own in zip(queries, keys, strict=True)]
+        )
+
     def run_piece(self, piece: Piece, arrays: Arrays) -> Arrays:
         return Evaluator(piece.inputs, piece.outputs, self.model.opset_imports)(arrays)
 
@@ -96,8 +109,10 @@ class _Dense(NamedTuple):
 
 
 class _Op:
-    def __init__(self, owner: PackedRun, index: int, lengths: list[int]) -> None:
-        self._owner, self._op, self._lengths = owner, owner.ops[index], lengths
+    def __init__(self, owner: PackedRun, index: int, sequences: Sequences) -> None:
+        self._owner, self._op, self._lengths = owner, owner.ops[index], list(map(len, sequences))
+        samples = owner.cross.get(index)
+        self._cross = samples and [encoder_of(tokens, samples) for tokens in sequences]
         call, self._read = OpCall.of(index, self._op), owner.weights.get(index)
         self.inputs, self.outputs = call.inputs, call.outputs
         if isinstance(source := self._op.state("paged"), int):
@@ -107,5 +122,8 @@ class _Op:
         inputs = [tensors[name] for name in self.inputs]
         narrow = partial(self._owner.narrow, self.outputs[0])
         owned = {"weights": self._read(), "narrow": narrow} if self._read else {}
-        results = self._owner.run_op(self._op, inputs, self._lengths, **owned)
+        if self._cross:
+            results = [self._owner.run_cross(self._op, inputs[0].split(self._lengths), self._cross)]
+        else:
+            results = self._owner.run_op(self._op, inputs, self._lengths, **owned)
         tensors.update(zip(self.outputs, map(narrow, results), strict=True))

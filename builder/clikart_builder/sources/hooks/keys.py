@@ -26,10 +26,10 @@ class KeysAndValues(Hook):
             )
             for part, held in (("key", layer.keys), ("value", layer.values))
         ]
-        return LayerState(tensors, _layer, lambda layer: (layer.keys, layer.values))
+        return LayerState(tensors, layer_of, lambda layer: (layer.keys, layer.values))
 
 
-def _layer(keys: torch.Tensor, values: torch.Tensor) -> Any:
+def layer_of(keys: torch.Tensor, values: torch.Tensor) -> Any:
     layer = DynamicLayer()
     layer.update(keys, values)
     # `update` joins them to an empty tensor, which would put a Concat in the graph.

@@ -112,12 +112,10 @@ class _Measurement:
         zero = gap(0)
         one, huge, twice = (gap(product) - zero for product in (1, _HUGE, 2 * _HUGE))
         if twice > 1.5 * huge:
-            return replace(params, scale=_rounded(huge / _HUGE))
+            return replace(params, scale=rounded(huge / _HUGE))
         if not 0 < one < huge:
             raise self.refuse("the scores are not a scaled product of q and k")
-        return replace(
-            params, scale=_rounded(huge * math.atanh(one / huge)), softcap=_rounded(huge)
-        )
+        return replace(params, scale=rounded(huge * math.atanh(one / huge)), softcap=rounded(huge))
 
     def with_sinks(self, params: AttentionParams) -> AttentionParams:
         """A sink that is no column of the softmax shows as the weight that two keys lose."""
@@ -177,6 +175,6 @@ class _Measurement:
         return self.whole(step, feeds)
 
 
-def _rounded(number: float) -> float:
+def rounded(number: float) -> float:
     """Without the measurement's noise, so that 50 is 50."""
     return float(f"{number:.6g}")

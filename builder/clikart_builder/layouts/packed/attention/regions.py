@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from clikart_builder.decoder.detect import CachePath, cache_path
-from clikart_builder.graph.edit import PRODUCTS, RESHAPERS, ancestors, follow, operand, reads
+from clikart_builder.graph.edit import PRODUCTS, RESHAPERS, ancestors, follow, op, operand, reads
 from clikart_builder.layouts.survey import NotPageable, Survey
 from clikart_trt.bundle.signature import Input
 
@@ -35,6 +35,18 @@ class Rows:
         moved = array.reshape([self.shape[axis] for axis in self.tokens_first])
         return np.ascontiguousarray(np.moveaxis(moved, 0, self.token_axis))
 
+    def by_head(self, size: int, padded: int = 0) -> ir.Value:
+        """`[T, heads, size]`, with zeros after each head up to `padded`."""
+        moved = op.Transpose(self.value, perm=self.tokens_first)
+        heads = op.Reshape(moved, [-1, self.width // size, size])
+        return op.Pad(heads, [0, 0, 0, 0, 0, padded - size]) if size < padded else heads
+
+    def of(self, out: ir.Value, size: int, padded: int) -> ir.Value:
+        """The first `size` of each head of `out` `[T, heads, padded]`, in this tensor's layout."""
+        out = op.Slice(out, [0], [size], [2]) if size < padded else out
+        shaped = op.Reshape(out, [self.shape[axis] for axis in self.tokens_first])
+        return op.Transpose(shaped, perm=np.argsort(self.tokens_first).tolist())
+
 
 @dataclass(frozen=True)
 class Region:
@@ -60,8 +72,6 @@ class Region:
 
 def find_regions(survey: Survey) -> list[Region]:
     signature = survey.signature
-    if signature.has_encoder:
-        raise NotPageable("it is an encoder-decoder, with cross-attention")
     regions = []
     for layer, pair in enumerate(signature.kv_pairs):
         key, value = (cache_path(survey.inputs[t.name], survey.from_tokens) for t in pair)
@@ -78,15 +88,10 @@ def _region(
     assert key.new is not None and value.new is not None and value.softmax is not None
 
     def rows(start: ir.Value, what: str, *, forward: bool = False) -> Rows:
-        found: ir.Value | None = start
-        while found is not None and (axis := survey.token_axis(found)) is None:
-            found = _reshaped(found) if forward else _before_reshape(found)
-        if found is None or axis is None or (shape := survey.open_shape(found)) is None:
-            raise NotPageable(f"the {what} of layer {layer} has no axis of tokens")
-        return Rows(found, axis, tuple(shape))
+        return rows_at(survey, start, f"{what} of layer {layer}", forward=forward)
 
     scores = key.products[0].outputs[0]
-    q = rows(_unscaled(survey, key.other), "query")
+    q = rows(unscaled(survey, key.other), "query")
     k, v = rows(key.new, "new key"), rows(value.new, "new value")
     out = rows(_normalized(value.products[0], scores), "attention output", forward=True)
     given = {q.value, k.value, v.value, key.past, value.past}
@@ -96,6 +101,16 @@ def _region(
         raise NotPageable(f"the attention of layer {layer} reads more than its q, k and v")
     past = ((key.past, tensors[0]), (value.past, tensors[1]))
     return Region(layer, q, k, v, out, past, scores, value.softmax, inside)
+
+
+def rows_at(survey: Survey, start: ir.Value, what: str, *, forward: bool = False) -> Rows:
+    """`start`, or the nearest reshaping of it that has an axis of tokens."""
+    found: ir.Value | None = start
+    while found is not None and (axis := survey.token_axis(found)) is None:
+        found = _reshaped(found) if forward else _before_reshape(found)
+    if found is None or axis is None or (shape := survey.open_shape(found)) is None:
+        raise NotPageable(f"the {what} has no axis of tokens")
+    return Rows(found, axis, tuple(shape))
 
 
 def _normalized(product: ir.Node, scores: ir.Value) -> ir.Value:
@@ -108,7 +123,7 @@ def _normalized(product: ir.Node, scores: ir.Value) -> ir.Value:
     return out
 
 
-def _unscaled(survey: Survey, q: ir.Value) -> ir.Value:
+def unscaled(survey: Survey, q: ir.Value) -> ir.Value:
     """Takes constant factors of q into the region, so that they end up in the op's scale."""
     while (node := q.producer()) and node.op_type in ("Mul", "Div"):
         factor = operand(node, 1)
