@@ -10,6 +10,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.cli.bench import bench
 from clikart_trt.cli.build import build
 from clikart_trt.cli.doctor import doctor
+from clikart_trt.cli.export import export
 from clikart_trt.cli.generate import generate
 from clikart_trt.cli.inspect import inspect
 from clikart_trt.cli.serve import serve
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (inspect, build, verify, generate, bench, serve, doctor):
+for command in (inspect, build, export, verify, generate, bench, serve, doctor):
     app.command()(command)
 
 

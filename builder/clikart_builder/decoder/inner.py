@@ -9,7 +9,7 @@ from clikart_builder.graph.edit import (
     FLOAT,
     SHAPE_READERS,
     ancestors,
-    dependents,
+    follow,
     name_of,
     op,
     reads,
@@ -59,10 +59,7 @@ def _take_embeddings(graph: ir.Graph, embedded: ir.Value) -> str | None:
     if len(sources) != 1 or embedded.shape is None:
         return None
     (ids,) = sources
-    rest = ancestors(graph.outputs, lambda value: value is embedded)
-    from_ids = dependents(graph, [ids], shapes=False)
-    before = from_ids & {ids, *(value for node in lookup for value in node.outputs)} - {embedded}
-    if any(node.op_type not in SHAPE_READERS and before & {*reads(node)} for node in rest):
+    if any(node not in lookup for node, _ in follow(ids, lambda n: n is not embedded.producer())):
         return None
     assert ids.dtype is not None and ids.shape is not None
     lookups = [use for use in ids.uses() if use.node.op_type not in SHAPE_READERS]

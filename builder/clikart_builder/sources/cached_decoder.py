@@ -12,6 +12,7 @@ from transformers.cache_utils import DynamicCache
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.hooks import HOOKS
 from clikart_builder.sources.hooks.base import BATCH, NEW, PAST, LayerState
+from clikart_builder.sources.inner_tensors import run_with_inner
 
 Shape = list[int | str]
 
@@ -22,10 +23,12 @@ class Traceable(torch.nn.Module):
     example: dict[str, torch.Tensor]
     input_axes: dict[str, dict[int, str]]
     output_shapes: dict[str, Shape]
+    inner_shapes: dict[str, Shape]
+    """Of further tensors that `forward` returns last, only so that they get their names."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.inner_shapes = model, {}
         self.hooks = [hook(model) for hook in HOOKS]
 
     @contextmanager
@@ -47,7 +50,13 @@ class CachedDecoder(Traceable):
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model)
-        output = model(input_ids=torch.zeros(BATCH, PAST, dtype=torch.int64), use_cache=True)
+        ids = torch.zeros(BATCH, PAST, dtype=torch.int64)
+        output, inner = run_with_inner(model, input_ids=ids, use_cache=True)
+        self.inner_shapes = {
+            name: shape_of(tensor, {0: "batch", 1: "new"})
+            for name, tensor in inner.items()
+            if tensor.shape[:2] == ids.shape
+        }
         cache = output.get("past_key_values") or output.get("cache_params")
         claims = [self._claim(*entry) for entry in enumerate(getattr(cache, "layers", ()))]
         if not claims or None in claims:
@@ -81,7 +90,8 @@ class CachedDecoder(Traceable):
         ids, mask, positions, *rest = inputs
         cache, past = DynamicCache(), iter(rest)
         cache.layers = [s.to_layer(*islice(past, len(s.tensors))) for s in self.layers]
-        output = self.model(
+        output, inner = run_with_inner(
+            self.model,
             input_ids=ids,
             attention_mask=mask,
             position_ids=positions,
@@ -89,7 +99,8 @@ class CachedDecoder(Traceable):
             use_cache=True,
         )
         pairs = zip(self.layers, cache.layers, strict=True)
-        return output.logits, *(t for state, layer in pairs for t in state.from_layer(layer))
+        states = (t for state, layer in pairs for t in state.from_layer(layer))
+        return output.logits, *states, *(inner[name] for name in self.inner_shapes)
 
 
 def shape_of(example: torch.Tensor, axes: dict[int, str]) -> Shape:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clikart_builder.decoder.load import Decoder, decoder_of, load_decoder
+from clikart_builder.graph.files import read_model
 from clikart_builder.model_files import (
     SourceError,
     clean_view,
@@ -29,6 +30,8 @@ from clikart_builder.sources.side_files import (
 )
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from clikart_builder.sources.checkpoint import Checkpoint
 
 # Among several files, these are the full-precision decoder with a cache, by exporters' convention.
@@ -57,13 +60,20 @@ class Source:
     adapter: str | None = None
     """As `name`, if one was given apart from the model."""
 
+    def graph(self) -> ir.Model:
+        """The ONNX decoder as it is before a build changes anything. Its weights are lazy."""
+        if self.checkpoint is not None:
+            return exported(self.name, self.checkpoint)
+        assert self.onnx is not None
+        return read_model(self.onnx)[0]
+
     def decoder(self, *, follow_graph: bool = True, **ends: Any) -> Decoder:
         """A checkpoint is exported for this, unless an earlier build has done so.
 
         `ends` are the keyword arguments of `decoder_of`.
         """
         if self.checkpoint is not None:
-            return decoder_of(exported(self.name, self.checkpoint), self.config, **ends)
+            return decoder_of(self.graph(), self.config, **ends)
         assert self.onnx is not None
         decoder = load_decoder(self.onnx, self.config, **ends)
         if not follow_graph:

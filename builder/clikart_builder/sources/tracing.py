@@ -10,6 +10,7 @@ from onnx_ir.passes import common as passes
 from clikart_builder.graph.files import flatten
 from clikart_builder.sources.cached_decoder import Traceable, shape_of
 from clikart_builder.sources.hooks.base import restore_domains
+from clikart_builder.sources.inner_tensors import demote
 
 OPSET = 18
 
@@ -39,7 +40,7 @@ def trace(module: Traceable) -> ir.Model:
             tuple(inputs.values()),
             buffer,  # type: ignore[arg-type]
             input_names=list(inputs),
-            output_names=list(module.output_shapes),
+            output_names=[*module.output_shapes, *module.inner_shapes],
             dynamic_axes=module.input_axes,
             opset_version=OPSET,
             do_constant_folding=False,
@@ -58,7 +59,7 @@ def trace_symbolically(module: Traceable) -> ir.Model:
             module.eval(),
             tuple(module.example.values()),
             input_names=list(module.example),
-            output_names=list(module.output_shapes),
+            output_names=[*module.output_shapes, *module.inner_shapes],
             dynamic_shapes=(tuple(shapes),),
             opset_version=OPSET,
             dynamo=True,
@@ -90,6 +91,7 @@ def _finish(model: ir.Model, module: Traceable) -> ir.Model:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.shape = None
+    demote(graph, module.inner_shapes)
     for value in graph.inputs:
         if (name := str(value.name)) in module.example:
             value.shape = ir.Shape(shape_of(module.example[name], module.input_axes[name]))

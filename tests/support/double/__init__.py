@@ -16,7 +16,7 @@ from clikart_plugins.ops.executors import IMPLEMENTATIONS
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt import library
 from tests.shim import ShimAttention
-from tests.support.double import builder, memory, plugin_api, runtime
+from tests.support.double import builder, memory, network, plugin_api, runtime
 
 GPU = host.Gpu("Test double", 89, 24 << 30)
 VERSION = "0.0.double"
@@ -32,7 +32,7 @@ def module(backend, real_plugin_classes=True):
     rtx = backend == host.RTX
     trt = ModuleType(f"{host.MODULES[backend]}_double")
     trt.__version__ = VERSION
-    trt.ILogger = ILogger
+    trt.ILogger, trt._network = ILogger, network.HandMade
     if real_plugin_classes and not rtx and find_spec("tensorrt_lean"):
         vars(trt).update(plugin_api.from_lean())
     else:

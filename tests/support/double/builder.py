@@ -1,5 +1,6 @@
 """The double's builder. Its plan is the ONNX model, the profiles and each plugin's saved fields."""
 
+import io
 import json
 import pickle
 from enum import IntEnum
@@ -32,6 +33,7 @@ def names(trt, rtx):
         "Builder": lambda logger: Builder(trt, logger, rtx),
         "BuilderFlag": RtxBuilderFlag if rtx else BuilderFlag,
         "IStreamWriter": type("IStreamWriter", (), {}),
+        "MatrixOperation": IntEnum("MatrixOperation", "NONE"),
         "NetworkDefinitionCreationFlag": NetworkFlag,
         "OnnxParser": lambda network, logger: OnnxParser(trt, network, rtx),
         "ProfilingVerbosity": Verbosity,
@@ -221,13 +223,19 @@ class Builder(Strict):
 
     def create_network(self, flags):
         assert flags == 1 << NetworkFlag.STRONGLY_TYPED
-        return INetworkDefinition()
+        return self._trt._network()
 
     def create_builder_config(self):
         return RtxIBuilderConfig() if self._rtx else IBuilderConfig()
 
     def create_optimization_profile(self):
         return IOptimizationProfile()
+
+    def build_serialized_network(self, network, config):
+        network._finish()
+        plan = io.BytesIO()
+        built = self.build_serialized_network_to_stream(network, config, plan)
+        return plan.getbuffer() if built else None
 
     def build_serialized_network_to_stream(self, network, config, writer):
         model = network._model

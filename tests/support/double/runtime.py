@@ -122,7 +122,7 @@ class ICudaEngine(Strict):
     def create_runtime_config(self):
         return RtxIRuntimeConfig() if self._runtime._rtx else IRuntimeConfig()
 
-    def create_execution_context(self, strategy_or_config):
+    def create_execution_context(self, strategy_or_config=Allocation.STATIC):
         config = strategy_or_config
         if isinstance(strategy_or_config, Allocation):
             config = self.create_runtime_config()
@@ -202,6 +202,9 @@ class IExecutionContext(Strict):
                     return self._fail(f"Dimensions with name {dim} must be equal", (-1,))
         return self._engine._trace(self._shapes)[name]
 
+    def get_tensor_address(self, name):
+        return self._addresses.get(name, 0)
+
     def set_tensor_address(self, name, address):
         if name not in self._engine._tensors:
             return self._fail(f"{name} is not an input or output")
@@ -222,10 +225,10 @@ class IExecutionContext(Strict):
         distinct = len(self._addresses) - len(engine._aliases)
         assert len(set(self._addresses.values())) == distinct, "two tensors share an address"
         assert DEVICE == "cpu" or stream_handle == torch.cuda.current_stream().cuda_stream
-        assert self._config._allocation == Allocation.USER_MANAGED
-        address, size = self._scratch
-        assert size >= engine.device_memory_size_v2 and memory.is_aligned(address)
-        memory.tensor_at(address, (size,), torch.uint8, DEVICE)
+        if self._config._allocation == Allocation.USER_MANAGED:
+            address, size = self._scratch
+            assert size >= engine.device_memory_size_v2 and memory.is_aligned(address)
+            memory.tensor_at(address, (size,), torch.uint8, DEVICE)
         if memory.capturing():
             assert not self._reshaped, "the first run after a change of shape cannot be captured"
             assert self._can_capture()
