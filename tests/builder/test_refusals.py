@@ -25,8 +25,9 @@ def refusal(path, tmp_path, **options):
     return str(error.value)
 
 
-def in_chunks_of_100(rows, columns):
-    return op.And(forms.causal(rows, columns), op.Equal(op.Div(rows, 100), op.Div(columns, 100)))
+def in_shifted_chunks(rows, columns):
+    chunks = (op.Div(op.Add(positions, 10), 50) for positions in (rows, columns))
+    return op.And(forms.causal(rows, columns), op.Equal(*chunks))
 
 
 def logarithmic_bias(rows, columns):
@@ -38,7 +39,7 @@ def logarithmic_bias(rows, columns):
     ("mask", "cause"),
     [
         (lambda rows, columns: op.GreaterOrEqual(op.Add(rows, columns), 0), "not causal"),
-        (in_chunks_of_100, "neither causal nor"),
+        (in_shifted_chunks, "nor causal chunks"),
         (logarithmic_bias, "not ALiBi"),
     ],
 )
@@ -47,9 +48,9 @@ def test_masks_that_the_op_does_not_have(mask, cause, tmp_path):
     assert cause in message and "layer 0" in message and "--layout concat" in message
 
 
-def test_a_chunked_mask_in_a_graph_of_one_token_a_step(tmp_path):
-    path = forms.decoder(tmp_path, forms.masked(in_chunks_of_100), forms.Parts(new=1))
-    assert "neither causal nor" in refusal(path, tmp_path, kv=KVSpecOptions(1, 198))
+def test_shifted_chunks_in_a_graph_of_one_token_a_step(tmp_path):
+    path = forms.decoder(tmp_path, forms.masked(in_shifted_chunks), forms.Parts(new=1))
+    assert "nor causal chunks" in refusal(path, tmp_path, kv=KVSpecOptions(1, 198))
 
 
 def test_scores_scaled_only_at_late_positions(tmp_path):

@@ -40,6 +40,8 @@ class CachePath(NamedTuple):
     products: list[ir.Node]
     other: ir.Value
     """The first product's other operand: the query, or the attention weights."""
+    reached: set[ir.Value]
+    """The values that carry its rows."""
     softmax: ir.Node | None
     """What exponentiates the scores. Set for values, and None for keys."""
 
@@ -65,10 +67,20 @@ def cache_path(past: ir.Value, from_tokens: set[ir.Value]) -> CachePath | None:
                 append, new = node, fresh[-1]
             reached.update(node.outputs)
             present = present or next((v for v in node.outputs if v.is_graph_output()), None)
+    if products[1:] and past.graph:
+        products.sort(key=past.graph.index)
     others = [v for node in products[:1] for v in reads(node) if v not in reached]
     if not others or others[0] not in from_tokens or (append and not present):
         return None
-    before = ancestors(others[:1], lambda v: v not in from_tokens or _made_by(v, PRODUCTS))
+    softmax = softmax_of(others[0], from_tokens)
+    return CachePath(
+        past, append, new, present if append else None, products, others[0], reached, softmax
+    )
+
+
+def softmax_of(weights: ir.Value, from_tokens: set[ir.Value]) -> ir.Node | None:
+    """What exponentiates the scores, if `weights` are attention's."""
+    before = ancestors([weights], lambda v: v not in from_tokens or _made_by(v, PRODUCTS))
     # Only attention multiplies two values that both come from the tokens.
     scored = any(
         (source := v.producer())
@@ -78,8 +90,7 @@ def cache_path(past: ir.Value, from_tokens: set[ir.Value]) -> CachePath | None:
         for v in reads(node)
     )
     kinds = ("Softmax", "LogSoftmax", "Exp") if scored else ("Softmax",)
-    softmax = next((node for kind in kinds for node in before if node.op_type == kind), None)
-    return CachePath(past, append, new, present if append else None, products, others[0], softmax)
+    return next((node for kind in kinds for node in before if node.op_type == kind), None)
 
 
 def _made_by(value: ir.Value, op_types: frozenset[str]) -> bool:
@@ -192,7 +203,12 @@ def _kv_inputs(graph: ir.Graph, paths: list[CachePath]) -> dict[ir.Value, Input]
         if path.append is None:
             role, length = "cross_value" if path.softmax else "cross_key", "encoder"
         else:
-            role = "value" if path.softmax else "key"
+            # A latent is read as key and as value. The rotary key beside it takes the second place.
+            beside = any(
+                other.products[0] is path.products[0] and len(other.products) > len(path.products)
+                for other in paths
+            )
+            role = "value" if path.softmax or beside else "key"
             length = "past" if path.append.op_type == "Concat" else "total"
         # Sizes that the file leaves symbolic start at 1, until `_measure` finds them.
         dims: list[Dim] = ["batch"] + [1] * (len(path.past.shape or ()) - 1)

@@ -18,6 +18,9 @@ from clikart_builder.graph.files import read_model
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import DEFAULT_ENCODER_LEN
 
+DENSE_POSITIONS = "positions_with_dense_attention"
+"""Names the table that ends where an exported model's sparse attention starts to leave out keys."""
+
 
 @dataclass(frozen=True)
 class Decoder:

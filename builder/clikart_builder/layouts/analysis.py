@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from clikart_builder.decoder.load import Decoder
+from clikart_builder.decoder.load import DENSE_POSITIONS, Decoder
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
 from clikart_builder.layouts.packed.match import ReadWeights
@@ -88,10 +88,12 @@ def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOpt
 
     longest = profiles(())[0].max_seq_len
     if table is not None and longest > table:
-        raise past_limit_error(
-            f"The range reaches {longest:,} tokens, but the model's positions end at {table:,}.",
-            table,
-        )
+        cause = f"the model's positions end at {table:,}"
+        if DENSE_POSITIONS in decoder.model.graph.initializers:
+            cause = (
+                f"the model's sparse attention is built as dense, which it equals up to {table:,}"
+            )
+        raise past_limit_error(f"The range reaches {longest:,} tokens, but {cause}.", table)
     if layout != "concat":
         packed = pack(decoder, longest)
         ops = reconcile(packed.ops, source.config, longest, follow)

@@ -35,6 +35,8 @@ class Traceable(torch.nn.Module):
     def hooked(self) -> Iterator[None]:
         """The model as it is traced. Afterwards it is transformers' own again."""
         with ExitStack() as stack:
+            for hook in self.hooks:
+                stack.enter_context(hook.tracing())
             # The default loops over the experts that were chosen, which no graph can follow.
             self.model.set_experts_implementation("batched_mm")
             stack.callback(self.model.set_experts_implementation, "eager")

@@ -22,3 +22,5 @@ class Match(NamedTuple):
     result: Callable[..., ir.Value]
     """Makes, from the op's outputs, the value that stands for `replaces`."""
     weights: ReadWeights | None = None
+    source: ir.Value | None = None
+    """For an op that reads another's state: what that one replaces. It sets the op's `source`."""

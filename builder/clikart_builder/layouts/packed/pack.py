@@ -1,7 +1,7 @@
 """Turns a decoder into the packed graph: our ops between dense layers, and tokens end to end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -14,7 +14,7 @@ from clikart_builder.layouts.packed.experts.matcher import match_experts
 from clikart_builder.layouts.packed.finish import finish
 from clikart_builder.layouts.packed.match import Match, ReadWeights
 from clikart_builder.layouts.survey import Survey
-from clikart_plugins.ops import AnyOp
+from clikart_plugins.ops import AnyOp, SharedAttention
 from clikart_plugins.ops.base import DOMAIN, first_on_rows
 from clikart_plugins.tensorrt.host import plugin_fields
 from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, POSITION_IDS, Interface, OpCall
@@ -41,6 +41,10 @@ def pack(decoder: Decoder, max_seq_len: int) -> Packed:
     matches = [match for matcher in MATCHERS for match in matcher(survey, max_seq_len)]
     matches += match_cross_attention(survey, decoder.encoder_len)
     matches.sort(key=lambda match: order[match.replaces])
+    index_of = {match.replaces: index for index, match in enumerate(matches)}
+    for index, match in enumerate(matches):
+        if isinstance(match.op, SharedAttention) and match.source is not None:
+            matches[index] = match._replace(op=replace(match.op, source=index_of[match.source]))
 
     signature, interface = decoder.signature, Interface.of(decoder.signature)
     inputs = {t.name: ir.val(t.name, _TYPES[t.dtype], t.dims) for t in interface.inputs}

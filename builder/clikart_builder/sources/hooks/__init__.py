@@ -1,11 +1,15 @@
 """The modules and states that get their own form in an export. See `base.Hook`."""
 
+from clikart_builder.sources.hooks.attention import LatentAndSparse
 from clikart_builder.sources.hooks.base import Hook
 from clikart_builder.sources.hooks.experts.hook import Experts
 from clikart_builder.sources.hooks.keys import KeysAndValues
+from clikart_builder.sources.hooks.operators import PlainOperators
 
 HOOKS: list[type[Hook]] = [
+    LatentAndSparse,
     KeysAndValues,
     Experts,
+    PlainOperators,
 ]
 """The first that claims a module, or a layer of the cache, has it."""

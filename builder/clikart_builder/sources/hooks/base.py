@@ -1,6 +1,7 @@
 """How a kind of module gets its own form in an export."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,10 @@ class Hook:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+
+    def tracing(self) -> AbstractContextManager[Any]:
+        """Entered around the trace, while all modules are still transformers' own."""
+        return nullcontext()
 
     def forward_of(self, name: str, module: Any) -> Callable[..., Any] | None:
         """What runs in place of `module.forward` while tracing, or None to leave the module.

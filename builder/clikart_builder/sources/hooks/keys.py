@@ -15,18 +15,23 @@ class KeysAndValues(Hook):
     """
 
     def state_of(self, index: int, layer: Any) -> LayerState | None:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or layer.keys is None:
-            return None
-        tensors = [
-            StateTensor(
-                f"past_key_values.{index}.{part}",
-                f"present.{index}.{part}",
-                torch.zeros(BATCH, held.shape[1], PAST, held.shape[3]),
-                {0: "batch", 2: "past"},
-            )
-            for part, held in (("key", layer.keys), ("value", layer.values))
-        ]
-        return LayerState(tensors, layer_of, lambda layer: (layer.keys, layer.values))
+        if type(layer).__name__ == "DummyLayer":  # It reads another layer's keys, or has none.
+            return LayerState((), type(layer), lambda layer: ())
+        plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+        return keys_and_values(index, layer) if plain and layer.keys is not None else None
+
+
+def keys_and_values(index: int, layer: Any) -> LayerState:
+    tensors = [
+        StateTensor(
+            f"past_key_values.{index}.{part}",
+            f"present.{index}.{part}",
+            torch.zeros(BATCH, held.shape[1], PAST, held.shape[3]),
+            {0: "batch", 2: "past"},
+        )
+        for part, held in (("key", layer.keys), ("value", layer.values))
+    ]
+    return LayerState(tensors, layer_of, lambda layer: (layer.keys, layer.values))
 
 
 def layer_of(keys: torch.Tensor, values: torch.Tensor) -> Any:

@@ -67,11 +67,21 @@ class AttentionParams(Op):
     }
 
     @classmethod
-    def padded(cls, heads: int, kv_heads: int, key_dim: int, value_dim: int) -> "AttentionParams":
+    def padded(
+        cls, heads: int, kv_heads: int, key_dim: int, value_dim: int, *, latent: bool = False
+    ) -> "AttentionParams":
         """With a scale of 1. The op has one head size, in whole 16-byte loads."""
-        size = -(-max(key_dim, value_dim) // HEAD_DIMS.step) * HEAD_DIMS.step
+        step = HEAD_DIMS.step * (2 if latent else 1)
+        size = -(-(key_dim + value_dim if latent else max(key_dim, value_dim)) // step) * step
         unpadded = None if key_dim == value_dim == size else (key_dim, value_dim)
-        return cls(heads=heads, kv_heads=kv_heads, head_dim=size, scale=1.0, unpadded=unpadded)
+        return cls(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=size,
+            scale=1.0,
+            unpadded=unpadded,
+            latent=latent,
+        )
 
     @property
     def stored_dim(self) -> int:

@@ -1,40 +1,51 @@
 """Attention's matcher."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-import onnx_ir as ir
-
-from clikart_builder.graph.edit import op
+from clikart_builder.graph.edit import ancestors, op
 from clikart_builder.layouts.packed.attention.measure import measure
-from clikart_builder.layouts.packed.attention.regions import Region, Rows, find_regions
+from clikart_builder.layouts.packed.attention.regions import Region, find_regions
 from clikart_builder.layouts.packed.match import Match
-from clikart_builder.layouts.survey import Survey
+from clikart_builder.layouts.survey import NotPageable, Survey
+from clikart_plugins.ops.attention.params import AttentionParams, SharedAttention
 
 
 def match_attention(survey: Survey, max_seq_len: int) -> list[Match]:
-    return [_match(survey, region, max_seq_len) for region in find_regions(survey)]
+    matches = []
+    for regions in find_regions(survey):
+        writer, *readers = (_match(survey, region, max_seq_len) for region in regions)
+        matches += [writer, *map(_sharing, [writer] * len(readers), readers, regions[1:])]
+    return matches
 
 
 def _match(survey: Survey, region: Region, max_seq_len: int) -> Match:
     params = measure(survey, region)
     if (params.window or 0) >= max_seq_len:  # A window that no built sequence outgrows is none.
-        params = replace(params, window=None)
+        params = replace(params, window=None, chunked=False)
 
-    def flat(rows: Rows, size: int) -> ir.Value:
-        moved = op.Transpose(rows.value, perm=rows.tokens_first)
-        heads = op.Reshape(moved, [-1, rows.width // size, size])
-        if size < params.head_dim:
-            heads = op.Pad(heads, [0, 0, 0, 0, 0, params.head_dim - size])
-        return heads
+    size, stored = params.head_dim, zip((region.k, region.v), region.stored_dims, strict=True)
+    k, v = (rows.by_head(own, 0 if region.latent else size) for rows, own in stored)
+    if region.latent:
+        row, half = op.Concat(k, v, axis=2), params.stored_dim
+        if region.key_dim < size:
+            row = op.Pad(row, [0, 0, 0, 0, 0, size - region.key_dim])
+        k, v = (op.Slice(row, [start], [start + half], [2]) for start in (0, half))
+    result = partial(region.out.of, size=region.value_dim, padded=size)
+    return Match(params, [region.q.by_head(region.key_dim, size), k, v], region.out.value, result)
 
-    def result(out: ir.Value) -> ir.Value:
-        if region.value_dim < params.head_dim:
-            out = op.Slice(out, [0], [region.value_dim], [2])
-        order = region.out.tokens_first
-        shaped = op.Reshape(out, [region.out.shape[axis] for axis in order])
-        return op.Transpose(shaped, perm=np.argsort(order).tolist())
 
-    sizes = (region.key_dim, region.key_dim, region.value_dim)
-    inputs = list(map(flat, (region.q, region.k, region.v), sizes))
-    return Match(params, inputs, region.out.value, result)
+def _sharing(writer: Match, reader: Match, region: Region) -> Match:
+    """`reader` without its own keys and values."""
+    assert isinstance(writer.op, AttentionParams) and isinstance(reader.op, AttentionParams)
+    if (reader.op.window or math.inf) > (writer.op.window or math.inf):
+        raise NotPageable(
+            f"a later layer reads keys of layer {region.layer} that have left its window"
+        )
+    # TensorRT cannot see the cache, so only this keeps the read behind the write.
+    if writer.replaces.producer() not in ancestors([region.q.value]):
+        raise NotPageable(f"two attentions read the keys of layer {region.layer} side by side")
+    fields = {name: value for name, value in vars(reader.op).items() if name != "kind"}
+    shared = SharedAttention(**fields, source=0)
+    return reader._replace(op=shared, inputs=reader.inputs[:1], source=writer.replaces)

@@ -1,7 +1,9 @@
 """Learns what a layer's attention computes by running it, and proves that our op does the same."""
 
 import math
+from bisect import bisect_left
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +13,24 @@ from clikart_builder.graph.trace import StepSize
 from clikart_builder.layouts.packed.attention.regions import Region
 from clikart_builder.layouts.packed.subgraph import Subgraph
 from clikart_builder.layouts.survey import NotPageable, Survey, cropped_error
-from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.params import AttentionParams, keys_seen
 from clikart_plugins.ops.attention.reference import plain_attention
 
 _HIDDEN = -1e3
 """A key whose score is lowered by this much is masked. The mildest mask in use is -10,000."""
 _HUGE = 1e6
 """A product that saturates any softcap."""
+
+
+class _Mask(NamedTuple):
+    seen: np.ndarray
+    """`[T, H, keys]`"""
+    distance: np.ndarray
+    """`[T, 1, keys]`: each key's position less the query's."""
+
+    def follows(self, window: int | None, *, chunked: bool) -> bool:
+        reach = keys_seen(-self.distance[..., :1], window, chunked) if window else math.inf
+        return bool((self.seen == ((self.distance <= 0) & (-self.distance < reach))).all())
 
 
 def measure(survey: Survey, region: Region) -> AttentionParams:
@@ -39,10 +52,11 @@ class _Measurement:
     def params(self) -> AttentionParams:
         region = self.region
         key_dim, value_dim = region.key_dim, region.value_dim
-        heads, kv_heads = region.q.width // key_dim, region.k.width // key_dim
-        if (region.out.width, region.v.width) != (heads * value_dim, kv_heads * value_dim):
+        stored = region.stored_dims
+        heads, kv_heads = region.q.width // key_dim, region.k.width // stored[0]
+        if (region.out.width, region.v.width) != (heads * value_dim, kv_heads * stored[1]):
             raise self.refuse("keys and values have different numbers of heads")
-        params = AttentionParams.padded(heads, kv_heads, key_dim, value_dim)
+        params = AttentionParams.padded(heads, kv_heads, *stored, latent=region.latent)
         params = self.with_sinks(self.with_scale(self.with_mask(params)))
         self.prove(params)
         self.check_long_sequences(params)
@@ -77,26 +91,38 @@ class _Measurement:
         last = self.steps[-1]
         earlier = [last._replace(past=last.past - 1)] if last.new == 1 else []
         steps = [*self.steps[:-1], *earlier, last]
-        biases = [self.bias(step, params.heads) for step in steps]
-        bias, extra, _ = biases[0]
+        biases = {step: self.bias(step, params.heads) for step in steps}
+        bias, extra, _ = biases[steps[0]]
         slopes = -bias[-1, :, 0].clip(_HIDDEN)  # the step ends at position 1
         sinks = tuple(extra[0, :, 0].tolist()) if extra.size else None
-        window = None
-        for bias, _, distance in reversed(biases):
-            linear = slopes[:, None] * distance.astype(np.float32)
-            rest = bias - linear
+        alibi = tuple(slopes.tolist()) if slopes.any() else None
+        params = replace(params, alibi_slopes=alibi, sinks=sinks)
+
+        def mask(step: StepSize) -> _Mask:
+            bias, _, distance = biases.get(step) or self.bias(step, params.heads)
+            rest = bias - slopes[:, None] * distance.astype(np.float32)
             seen = rest > _HIDDEN
             if (seen & (distance > 0)).any():
                 raise self.refuse("the mask is not causal: tokens see the tokens after them")
             # An exporter may write ALiBi as slope * position, whose rounding grows with it.
             if (seen & (abs(rest) > 1e-4 + 1e-5 * slopes[:, None] * bias.shape[-1])).any():
                 raise self.refuse("the mask adds a position bias that is not ALiBi")
-            if window is None and (count := int(seen[-1, 0].sum())) < (distance[-1] <= 0).sum():
-                window = count
-            if (seen != ((distance <= 0) & (-distance < (window or math.inf)))).any():
-                raise self.refuse("the mask is neither causal nor a causal sliding window")
-        alibi = tuple(slopes.tolist()) if slopes.any() else None
-        return replace(params, window=window, alibi_slopes=alibi, sinks=sinks)
+            return _Mask(seen, distance)
+
+        masks = [mask(step) for step in steps]
+        count = int(masks[-1].seen[-1, 0].sum())
+        hidden = last.past + last.new - count
+        window = count if hidden else None
+        if all(one.follows(window, chunked=False) for one in masks):
+            return replace(params, window=window)
+        # The last chunk starts at a multiple of the size, which is where key 0 is first hidden.
+        sizes = [size for size in range(max(count, 2), hidden + 1) if hidden % size == 0]
+        at = bisect_left(sizes, True, key=lambda n: not mask(StepSize(1, n)).seen[0, 0, 0])
+        for size in sizes[at : at + 1]:
+            masks += [mask(StepSize(1, past)) for past in (size - 1, size)]
+            if all(one.follows(size, chunked=True) for one in masks):
+                return replace(params, window=size, chunked=True)
+        raise self.refuse("the mask is not causal, nor a causal sliding window, nor causal chunks")
 
     def with_scale(self, params: AttentionParams) -> AttentionParams:
         """Reads the scale and softcap off the score of one key whose product with q is known."""
@@ -124,7 +150,7 @@ class _Measurement:
         q = np.zeros((1, params.heads, params.head_dim), np.float32)
         v = np.ones((2, params.kv_heads, params.head_dim), np.float32)
         v[0] = 0
-        kept = self.run(StepSize(new=1, past=1), q, 0 * v, v)[0].reshape(params.heads, -1)[:, 0]
+        kept = self.run(StepSize(new=1, past=1), q, v, v)[0].reshape(params.heads, -1)[:, 0]
         earlier = np.exp(-np.array(params.alibi_slopes or 0.0)) * (params.window != 1)
         sinks = 1 / kept.astype(float).clip(1e-30) - 1 - earlier
         if (sinks < 1e-5).all():
@@ -154,16 +180,22 @@ class _Measurement:
             shape = (2, step.past + step.new, params.kv_heads, params.head_dim)
             k, v = rng.standard_normal(shape, np.float32)
             q[..., self.region.key_dim :] = 0
-            ours = plain_attention(params, *map(torch.from_numpy, (q, k, v))).numpy()
+            stored = np.split(k, 2, axis=-1) if params.latent else (k, v)
+            ours = plain_attention(params, *map(torch.from_numpy, (q, *stored))).numpy()
             ours = ours[..., : self.region.value_dim]
             error = abs(self.run(step, q, k, v)[0] - self.region.out.from_packed(ours)).max()
             if not error < 1e-3:
                 raise self.refuse(f"attention differs from ours by {error:.2g} on random input")
 
     def run(self, step: StepSize, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> list[np.ndarray]:
-        """The source's output and softmax input for q `[T, H, D]`, k and v `[total, Hkv, D]`."""
+        """The source's output and softmax input for q `[T, H, D]`, k and v `[total, Hkv, D]`.
+
+        A latent's whole row is k.
+        """
         region, trace = self.region, self.survey.trace(step)
         q, k, v = q[..., : region.key_dim], k[..., : region.key_dim], v[..., : region.value_dim]
+        if region.latent:
+            k, v = np.split(k, [region.value_dim], axis=-1)
         feeds = {region.q.value: region.q.from_packed(q)}
         for rows, (past, tensor), array in zip(
             (region.k, region.v), region.past, (k, v), strict=True

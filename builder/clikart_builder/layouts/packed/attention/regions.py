@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from clikart_builder.decoder.detect import CachePath, cache_path
+from clikart_builder.decoder.detect import CachePath, cache_path, softmax_of
 from clikart_builder.graph.edit import PRODUCTS, RESHAPERS, ancestors, follow, op, operand, reads
 from clikart_builder.layouts.survey import NotPageable, Survey
 from clikart_trt.bundle.signature import Input
@@ -60,47 +60,79 @@ class Region:
     scores: ir.Value
     softmax: ir.Node
     nodes: list[ir.Node]
+    latent: bool
+    """The key is both inputs end to end, and the value is the first."""
+
+    @property
+    def stored_dims(self) -> tuple[int, int]:
+        return self.past[0][1].head_size, self.past[1][1].head_size
 
     @property
     def key_dim(self) -> int:
-        return self.past[0][1].head_size
+        return sum(self.stored_dims) if self.latent else self.stored_dims[0]
 
     @property
     def value_dim(self) -> int:
-        return self.past[1][1].head_size
+        return self.stored_dims[0 if self.latent else 1]
 
 
-def find_regions(survey: Survey) -> list[Region]:
+def find_regions(survey: Survey) -> list[list[Region]]:
+    """For each layer of the cache, every attention that reads it, in the graph's order."""
     signature = survey.signature
+    order = {node: index for index, node in enumerate(survey.model.graph)}
     regions = []
     for layer, pair in enumerate(signature.kv_pairs):
         key, value = (cache_path(survey.inputs[t.name], survey.from_tokens) for t in pair)
         assert key is not None and value is not None
-        regions.append(_region(survey, layer, key, value, pair))
+        products = sorted({*key.products, *value.products}, key=order.__getitem__)
+        if len(products) % 2:
+            raise _unpaired(layer)
+        pairs = zip(products[::2], products[1::2], strict=True)
+        regions.append([_region(survey, layer, key, value, pair, *both) for both in pairs])
     return regions
 
 
+def _unpaired(layer: int) -> NotPageable:
+    return NotPageable(
+        f"the cache of layer {layer} is read by more than a product of queries and keys, and one "
+        "of its softmax and values"
+    )
+
+
 def _region(
-    survey: Survey, layer: int, key: CachePath, value: CachePath, tensors: tuple[Input, Input]
+    survey: Survey,
+    layer: int,
+    key: CachePath,
+    value: CachePath,
+    tensors: tuple[Input, Input],
+    first: ir.Node,
+    second: ir.Node,
 ) -> Region:
-    if len(key.products) > 1 or len(value.products) > 1:
-        raise NotPageable(f"several layers attend to the keys of layer {layer}")
-    assert key.new is not None and value.new is not None and value.softmax is not None
+    """`first` makes the scores, and `second` weighs the values."""
+    assert key.new is not None and value.new is not None
+    latent = second in key.products
+    query, weights = _other_operand(first, key), _other_operand(second, key if latent else value)
+    softmax, scores = softmax_of(weights, survey.from_tokens), first.outputs[0]
+    if softmax is None or first not in key.products or (first in value.products) != latent:
+        raise _unpaired(layer)
 
     def rows(start: ir.Value, what: str, *, forward: bool = False) -> Rows:
         return rows_at(survey, start, f"{what} of layer {layer}", forward=forward)
 
-    scores = key.products[0].outputs[0]
-    q = rows(unscaled(survey, key.other), "query")
+    q = rows(unscaled(survey, query), "query")
     k, v = rows(key.new, "new key"), rows(value.new, "new value")
-    out = rows(_normalized(value.products[0], scores), "attention output", forward=True)
+    out = rows(_normalized(second, scores), "attention output", forward=True)
     given = {q.value, k.value, v.value, key.past, value.past}
     inside = ancestors([out.value], lambda v: v in given or v not in survey.data)
     leaves = {v for node in inside for v in reads(node) if v.is_graph_input() and v in survey.data}
     if leaves - given:
         raise NotPageable(f"the attention of layer {layer} reads more than its q, k and v")
     past = ((key.past, tensors[0]), (value.past, tensors[1]))
-    return Region(layer, q, k, v, out, past, scores, value.softmax, inside)
+    return Region(layer, q, k, v, out, past, scores, softmax, inside, latent)
+
+
+def _other_operand(product: ir.Node, path: CachePath) -> ir.Value:
+    return next(value for value in reads(product) if value not in path.reached)
 
 
 def rows_at(survey: Survey, start: ir.Value, what: str, *, forward: bool = False) -> Rows:
