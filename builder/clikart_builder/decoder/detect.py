@@ -139,7 +139,13 @@ def detect(
     signature, traced = _measure(model, signature, paths)
     states = {tensor.present for tensor in signature.inputs}
     candidates = [value for value in graph.outputs if value.name not in states]
-    signature, many = choose_outputs(signature, candidates, traced, from_tokens, outputs, inner)
+    products = {path.products[0] for path in paths}
+    last = [node for node in graph if node in products][-1:]
+    late = dependents(graph, [node.outputs[0] for node in last] or [ids], shapes=False)
+    unasked = [value for value in candidates if value in late and value.name not in inner]
+    signature, many = choose_outputs(signature, candidates, unasked, traced, from_tokens, outputs)
+    further = (replace(tensor, inner=tensor.name in inner) for tensor in signature.further)
+    signature = replace(signature, further=tuple(further))
     return _with_single_axes(signature, many)
 
 

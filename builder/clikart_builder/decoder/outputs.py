@@ -18,15 +18,15 @@ Traced = Sequence[tuple[StepSize, Trace]]
 def choose_outputs(
     signature: Signature,
     candidates: Sequence[ir.Value],
+    final: Collection[ir.Value],
     traced: Traced,
     from_tokens: set[ir.Value],
     asked: Sequence[str],
-    inner: Collection[str],
 ) -> tuple[Signature, bool]:
     """Keeps every head, or with no head every per-token output, and those `asked` for.
 
-    `candidates` are the graph's outputs outside its cache, and `inner` names those that are there
-    only because they were asked for. Also says whether a step may have several tokens a sequence.
+    `candidates` are the outputs outside the cache. Only the `final` ones, which the file lists and
+    the last attention reaches, are kept unasked. Also says whether `new` may exceed 1.
     """
 
     def shapes(steps: Traced) -> dict[ir.Value, Shape]:
@@ -34,7 +34,7 @@ def choose_outputs(
         return {v: shape for v in floats if (shape := _per_token(v, steps)) is not None}
 
     def chosen(found: dict[ir.Value, Shape]) -> tuple[ir.Value | None, list[ir.Value]]:
-        own = {value: shape for value, shape in found.items() if value.name not in inner}
+        own = {value: shape for value, shape in found.items() if value in final}
         heads = _heads(own, from_tokens, signature.table_rows)
         logits = next((value for value in heads if len(own[value]) == 1), None)
         return logits, [value for value in own if value in heads or not heads]
@@ -59,7 +59,7 @@ def choose_outputs(
                 f"outputs here are {', '.join(name_of(value) for value in found)}."
             )
     further = tuple(
-        Output(name=name_of(value), shape=found[value], inner=value.name in inner)
+        Output(name=name_of(value), shape=found[value])
         for value in dict.fromkeys([*kept, *map(by_name.__getitem__, asked)])
         if value is not logits
     )
@@ -83,7 +83,8 @@ def _heads(
 ) -> list[ir.Value]:
     """One output for each final projection, the likeliest to score the vocabulary first.
 
-    A hidden state is no head: the residual stream joins it to the input with no product between.
+    A hidden state is no head. It is a sum along the residual stream, so it has the input itself in
+    it, or one projection's result beside that of an earlier one.
     """
 
     def projected(value: ir.Value) -> bool:
@@ -94,9 +95,11 @@ def _heads(
     for value, shape in shapes.items():
         after = ancestors([value], lambda v: v not in from_tokens or projected(v))
         read = {value, *(v for node in after for v in reads(node) if v in from_tokens)}
-        residual = any(v.is_graph_input() for v in read)
+        results = frozenset(filter(projected, read))
+        earlier = (v for node in ancestors(results) for v in reads(node))
+        residual = any(v.is_graph_input() for v in read) or not results.isdisjoint(earlier)
         if not residual or shape == (table_rows,):
-            groups.setdefault(frozenset(filter(projected, read)), []).append(value)
+            groups.setdefault(results, []).append(value)
 
     def depth(value: ir.Value) -> tuple[bool, int]:
         """Logits are capped or scaled after their projection, and probabilities made of them."""

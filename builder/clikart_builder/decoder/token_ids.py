@@ -46,6 +46,14 @@ def find_tokens(graph: ir.Graph, added: str | None = None) -> TokenInput:
     embeddings = [
         v for v in floats if appended and appended <= dependents(graph, [v], shapes=False)
     ]
+    if embeddings and any(_rivals(graph, v, tables[v], embeddings[0], appended) for v in tables):
+        if any(value.shape and value.shape.is_dynamic(1) for value in embeddings):
+            raise ClikartError(
+                f"The model takes both ids and floats for each token ({embeddings[0].name!r}), "
+                "and a decoder takes one or the other. Combine them outside the model, and export "
+                "it with one input of embeddings."
+            )
+        embeddings = []
     if len(embeddings) > 1:
         raise ClikartError(
             f"The inputs {[value.name for value in embeddings]} are all read like embeddings, and "
@@ -63,9 +71,32 @@ def find_tokens(graph: ir.Graph, added: str | None = None) -> TokenInput:
     return TokenInput(ids, next(iter(_sizes(tables[ids])), None))
 
 
+def _rivals(
+    graph: ir.Graph, indices: ir.Value, table: ir.Value, floats: ir.Value, appended: set[ir.Value]
+) -> bool:
+    """Whether `indices` are token ids, and not the learned positions of the embeddings `floats`."""
+    if not appended <= dependents(graph, [indices], shapes=False):
+        return False
+    assert floats.shape is not None and indices.shape is not None
+    own = ancestors([table])
+    has_rotary = any(node.op_type == "Sin" and node not in own for node in graph)
+    scored = not _widths(graph).isdisjoint(_sizes(table)[:1]) and "pos" not in name_of(indices)
+    once = floats.shape.is_static(1) and not indices.shape.is_static(1)
+    return has_rotary or scored or once or _is_tied(graph, table)
+
+
+def _widths(graph: ir.Graph) -> set[object]:
+    """The sizes that the vocabulary may have."""
+    widths: set[object] = {v.shape[-1] for v in graph.outputs if v.shape and len(v.shape) < 4}
+    # The file may leave the vocabulary symbolic, but its projection has a size.
+    for head in [node for node in graph if node.op_type in ("MatMul", "Gemm")][-1:]:
+        widths.update(weight_sizes(head)[-1:])
+    return widths
+
+
 def _appended(past: ir.Value) -> list[ir.Value]:
     """What is joined to `past` on its way to an output, if it is a cache."""
-    for node, slot in follow(past, lambda node: node.op_type in MOVERS - {"Concat"}):
+    for node, slot in follow(past, lambda node: node.op_type in MOVERS):
         if node.op_type in APPENDS and slot == 0 and len(reads(node)) > 1:
             new = operand(node, 1 if node.op_type == "TensorScatter" else -1)
             if any(maker.op_type in PRODUCTS for maker in ancestors([new])):
@@ -88,10 +119,7 @@ def _tables(graph: ir.Graph) -> dict[ir.Value, ir.Value]:
 
 def _find_ids(graph: ir.Graph, tables: dict[ir.Value, ir.Value]) -> ir.Value:
     """Each test needs evidence to prefer an input: a wrong choice agrees with its own oracle."""
-    widths = {value.shape[-1] for value in graph.outputs if value.shape and len(value.shape) < 4}
-    # The file may leave the vocabulary symbolic, but its projection has a size.
-    for head in [node for node in graph if node.op_type in ("MatMul", "Gemm")][-1:]:
-        widths.update(weight_sizes(head)[-1:])
+    widths = _widths(graph)
     tests: list[Callable[[ir.Value], int]] = [
         # Rotary positions never reach the first layer's values.
         lambda value: len(dependents(graph, [value], shapes=False) & {*graph.outputs}),
