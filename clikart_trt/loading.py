@@ -94,6 +94,7 @@ def open_bundle(
 
         # The host's budget is a share of all its memory, not of what is free.
         held = sum(r.size for f, r in manifest.files.items() if f.startswith((name, owned.FOLDER)))
+        held = 0 if bundle.in_place else artifact.loaded_bytes or held
         cache = _with_room_for_an_encoder(new_cache(reserve_bytes=held, **cache_options))
         return cache, OnnxRuntimeBackend(bundle, executors(cache))
 

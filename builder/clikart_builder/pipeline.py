@@ -2,9 +2,11 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from clikart_builder.decoder.oracle import encoder_samples
+from clikart_builder.footprint import Footprint, footprint_of
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
@@ -63,24 +65,27 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         options = replace(options, adapter=source.adapter)
         for note in source.checkpoint.notes if source.checkpoint else ():
             show.say(note)
+        if source.checkpoint:
+            _announce(footprint_of(source), options, backends, writer.folder, show)
         if options.quantize:
             with show.stage(f"Quantize to {options.quantize}"):
                 source = quantized_source(source, options.quantize)
         tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
-        with show.stage(
-            "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
-        ):
+        title = "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
+        with show.stage(title, passes=6):
             analysis = analyze(source, options, tokenizer.encode(PROSE) if tokenizer else ())
+        if not source.checkpoint:
+            _announce(footprint_of(analysis), options, backends, writer.folder, show)
         options, encoder = replace(options, layout=analysis.layout), analysis.decoder.encoder
         for op in analysis.ops if backends != [host.CPU] else ():
             op.check_supported()
         show.estimate(analysis, options.dtype)
-        with show.stage("Run the source"):
+        with show.stage("Run the source", passes=3):
             samples = _run_source(source, analysis, tokenizer)
             thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
             thin.write(writer.folder / probe.FILE)
         quantizing = _quantizing(source, analysis, samples, tokenizer, show)
-        with show.stage("Check the rewrite and measure ranges"):
+        with show.stage("Check the rewrite and measure ranges", passes=2):
             calibration = calibrate(analysis, samples.tokens, samples.answers)
         for index, read in analysis.weights.items():
             write_weights(writer.folder, index, read())
@@ -117,6 +122,14 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
     return bundle
 
 
+def _announce(
+    size: Footprint, options: BuildOptions, backends: list[str], folder: Path, show: Progress
+) -> None:
+    show.weights = size.values
+    show.say(size.describe(options, backends))
+    size.require_disk(options, backends, folder)
+
+
 def _run_source(source: Source, analysis: Analysis, tokenizer: Any) -> probe.Probe:
     """Once, for calibration, for the rounding, for the build's own check and for the bundle's."""
     signature, needed = analysis.signature, lengths_of(schedule(analysis, quick=True))
@@ -150,8 +163,8 @@ def _verify(bundle: Bundle, samples: probe.Probe, backend: str, show: Progress) 
     if obstacle := host.obstacle(backend):
         show.say(f"Not run on {backend}. {obstacle} Its first load there checks it.")
         return
-    with show.stage(f"Compare {backend} with the source"):
-        rounds = schedule(bundle.manifest, quick=True)
+    rounds = schedule(bundle.manifest, quick=True)
+    with show.stage(f"Compare {backend} with the source", len(rounds)):
         expected = at_rows(samples.answers, rounds)
         report = compare(bundle, rounds, samples.tokens, expected, backend=backend)
     if not report.passed:

@@ -1,35 +1,50 @@
 """What a build tells the user, on standard error."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.filesize import decimal
 
+from clikart_builder import meter
 from clikart_builder.layouts.analysis import Analysis
 from clikart_trt.bundle.manifest import values_per_token
+
+_LOG_SECONDS = 30
+"""A log has no spinner, so it gets a line this often."""
 
 
 class Progress:
     def __init__(self, shown: bool) -> None:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self.weights = 0
+        """The model's values, once they are known."""
 
     def say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)
 
     @contextmanager
-    def stage(self, title: str, parts: int = 0) -> Iterator[Callable[[], None]]:
-        """Shows a spinner, then the time taken. Call what it yields after each of `parts`."""
-        start, done = time.perf_counter(), 0
+    def stage(self, title: str, parts: int = 0, *, passes: int = 0) -> Iterator[None]:
+        """Shows how far a stage is, then the time taken.
+
+        It counts `parts` by `meter.advance`, or else `passes` over the weights by `meter.read`.
+        """
+        start = said = time.perf_counter()
+        done, total = 0, parts or passes * self.weights
         with self._console.status(title) as status:
 
-            def advance() -> None:
-                nonlocal done
-                done += 1
-                status.update(f"{title}: {done} of {parts}")
+            def count(amount: int) -> None:
+                nonlocal done, said
+                done += amount
+                share = f"{min(done / (total or 1), 0.99):.0%}"
+                status.update(text := f"{title}: {f'{done} of {parts}' if parts else share}")
+                if not self._console.is_terminal and time.perf_counter() > said + _LOG_SECONDS:
+                    said = time.perf_counter()
+                    self.say(text)
 
-            yield advance
+            with meter.listening("parts" if parts else "weights", count if total else None):
+                yield
         self.say(f"{title}: {time.perf_counter() - start:.1f} s")
 
     def estimate(self, analysis: Analysis, dtype: str) -> None:
@@ -55,7 +70,6 @@ class Progress:
         cross = sum(s.values_per_token * s.encoder_len for s in analysis.layers if s.encoder_len)
         cache = (per_token * limits.max_seq_len + 2 * cross) * limits.max_sequences
         self.say(
-            f"Memory estimate: the build needs up to {decimal(2 * weights + 10**9)} of RAM. A GPU "
-            f"needs {decimal(on_gpu)} for weights and {decimal(per_token)} a token for a 16-bit "
-            f"cache ({decimal(cache)} at the full range), plus activations."
+            f"Memory estimate: a GPU needs {decimal(on_gpu)} for weights and {decimal(per_token)} "
+            f"a token for a 16-bit cache ({decimal(cache)} at the full range), plus activations."
         )

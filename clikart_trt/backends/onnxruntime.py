@@ -15,7 +15,13 @@ import torch
 
 from clikart_trt.backends.base import Backend, PackedBatch
 from clikart_trt.backends.program import ProgramLoop, Tensors, load_stages
-from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, LOGIT_ROWS, POSITION_IDS
+from clikart_trt.bundle.program import (
+    EMBEDDINGS,
+    INPUT_IDS,
+    LOGIT_ROWS,
+    POSITION_IDS,
+    SHARED_WEIGHTS,
+)
 
 if TYPE_CHECKING:
     from clikart_plugins.ops.executors import Executors
@@ -68,23 +74,39 @@ def _no_spinning_torch_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _copied(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
+    """Given a path, onnxruntime would go on reading the weights from the file."""
+    options, data = _options(), [n for n in data if bundle.manifest.files[n].size]
+    # 16-bit weights are widened once, here. By default one of over 1 GB would be at every step.
+    options.add_session_config_entry(
+        "optimization.constant_folding_max_output_size_in_bytes", str(1 << 40)
+    )
+    if weights := [np.memmap(bundle.file(n), mode="r") for n in data]:
+        files = [PurePosixPath(n).name for n in data]
+        options.add_external_initializers_from_files_in_memory(
+            files, weights, list(map(len, weights))
+        )
+    return ort.InferenceSession(bundle.file(name).read_bytes(), options, ["CPUExecutionProvider"])
+
+
+def _in_place(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
+    """Unoptimized, it maps the weights, and widens each one at every step, just before its use."""
+    options = _options()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_reuse = False
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    return ort.InferenceSession(bundle.file(name), options, ["CPUExecutionProvider"])
+
+
 class Session:
     """One ONNX graph on the CPU."""
 
     def __init__(self, bundle: Bundle, name: str) -> None:
-        options, data = _options(), [n for n in [f"{name}.data"] if n in bundle.manifest.files]
+        shared = PurePosixPath(name).with_name(SHARED_WEIGHTS).as_posix()
+        data = [n for n in (f"{name}.data", shared) if n in bundle.manifest.files]
         with bundle.reading(name, *data):
-            # Given a path, onnxruntime would go on reading the weights from the file.
-            weights = [
-                np.memmap(bundle.file(n), mode="r") for n in data if bundle.manifest.files[n].size
-            ]
-            if weights:
-                files = [PurePosixPath(n).name for n in data]
-                options.add_external_initializers_from_files_in_memory(
-                    files, weights, list(map(len, weights))
-                )
-            graph = bundle.file(name).read_bytes()
-            self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
+            self._session = (_in_place if bundle.in_place else _copied)(bundle, name, data)
         self.inputs = [tensor.name for tensor in self._session.get_inputs()]
         self.outputs = [tensor.name for tensor in self._session.get_outputs()]
 

@@ -74,6 +74,8 @@ class Artifact:
     """Of this backend's graph, run on the CPU. None where it is all float32, and in format 1."""
     encoder: str | None = None
     """The encoder's graph, which runs once for each sequence and is no part of the program."""
+    loaded_bytes: int | None = None
+    """The CPU backend's weights once they are widened. None in format 1, which stores them so."""
 
     @property
     def files(self) -> tuple[str, ...]:

@@ -23,6 +23,8 @@ INPUT_IDS = "input_ids"
 EMBEDDINGS = "embeddings"
 POSITION_IDS = "position_ids"
 LOGIT_ROWS = "logit_rows"
+SHARED_WEIGHTS = "shared.data"
+"""Beside the CPU graph's pieces, the weights that several of them read."""
 LOGITS = "logits"
 
 TOKENS = "tokens"

@@ -37,6 +37,9 @@ class Bundle:
         self.manifest = manifest
         self._intact = {name: _stamp(path / name) for name in intact}
         """What each file was like when its hash was right."""
+        self.in_place = False
+        """For checks of a large model: the CPU backend reads its weights from the files at every
+        step. That takes little memory, is slow, and follows any change to the files."""
 
     def __repr__(self) -> str:
         return f"Bundle.open({str(self.path)!r})"

@@ -31,13 +31,14 @@ def load_weights(
     bundle: Bundle, device: torch.device, dtype: torch.dtype | None
 ) -> dict[int, dict[str, torch.Tensor]]:
     """Copies on `device`, by the op's index. Plain floats become `dtype`, unless that is None."""
+    copy = not bundle.in_place
     loaded: dict[int, dict[str, torch.Tensor]] = {}
     for index, op in enumerate(bundle.manifest.ops):
         if op.weights:
             name = weights_file(index)
             with bundle.reading(name), safe_open(bundle.file(name), "pt") as file:
                 loaded[index] = {
-                    key: file.get_tensor(key).to(device, None if own.dtype else dtype, copy=True)
+                    key: file.get_tensor(key).to(device, None if own.dtype else dtype, copy=copy)
                     for key, own in op.weights.items()
                 }
     return loaded

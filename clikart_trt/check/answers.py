@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -76,7 +76,11 @@ def encoder_of(tokens: Sequence[int], samples: Sequence[T]) -> T:
 
 
 def run_rounds(
-    runtime: Stepper, rounds: Sequence[Round], tokens: Sequences, encoders: Sequence[EncoderInputs]
+    runtime: Stepper,
+    rounds: Sequence[Round],
+    tokens: Sequences,
+    encoders: Sequence[EncoderInputs],
+    after_step: Callable[[], None] = lambda: None,
 ) -> list[Answer]:
     """Each sequence's outputs at the rounds' rows, and the latest keys and values of its cache."""
     cache, handles = runtime.cache, []
@@ -95,6 +99,7 @@ def run_rounds(
             arrays = [tensor.cpu().numpy() for tensor in found.values()]
             for (span, _), *row in zip(step.rows(), *arrays, strict=True):
                 given[span.sequence].append(tuple(row))
+            after_step()
         answers = []
         for handle, rows in zip(handles, given, strict=True):
             layers = [layer.read() for layer in cache.snapshot(handle).attention_layers.values()]

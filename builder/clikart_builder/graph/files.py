@@ -1,6 +1,8 @@
 """Reads and writes ONNX files. Weights in external files stay on disk until they are used."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 from google.protobuf.message import DecodeError
 
+from clikart_builder.meter import advance
 from clikart_builder.model_files import refuse_lfs_pointer
 from clikart_plugins.errors import ClikartError
 
@@ -47,9 +50,59 @@ def flatten(model: ir.Model) -> None:
 def write_model(model: ir.Model, path: Path) -> Path:
     """Writes the graph, and its weights beside it one at a time."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Shapes and axes stay in the graph, where onnxruntime's shape inference can read them.
-    ir.save(model, path, external_data=f"{path.name}.data", size_threshold_bytes=1024)
+    _write(model, path, {})
     return path
+
+
+def write_models(models: Sequence[ir.Model], paths: Sequence[Path], shared: str) -> None:
+    """Into one folder. A large weight that several have is written once, in the file `shared`."""
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    uses = Counter(id(tensor) for model in models for tensor in _large(model).values())
+    tensors = [t for model in models for t in _large(model).values() if uses[id(t)] > 1]
+    written = _write_weights(tensors, paths[0].with_name(shared)) if tensors else {}
+    for model, path in zip(models, paths, strict=True):
+        _write(model, path, written)
+        advance()
+
+
+_Places = dict[int, tuple[str, int]]
+"""By the id of a tensor, its file and offset."""
+
+
+def _large(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
+    """Shapes and axes stay in the graph, where onnxruntime's shape inference can read them."""
+    values = (value for graph in model.graphs() for value in graph.initializers.values())
+    return {v: t for v in values if (t := v.const_value) is not None and t.nbytes > 1024}
+
+
+def _write(model: ir.Model, path: Path, written: _Places) -> None:
+    large = _large(model)
+    own = [tensor for tensor in large.values() if id(tensor) not in written]
+    places = written | _write_weights(own, path.with_name(f"{path.name}.data"))
+    try:
+        for value, tensor in large.items():
+            place, shape = places[id(tensor)], ir.Shape(tensor.shape.numpy())
+            value.const_value = ir.ExternalTensor(
+                *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+            )
+        ir.save(model, path, format="protobuf")
+    finally:
+        for value, tensor in large.items():
+            value.const_value = tensor
+
+
+def _write_weights(tensors: Sequence[ir.TensorProtocol], path: Path) -> _Places:
+    places: _Places = {}
+    with path.open("wb") as file:
+        for tensor in tensors:
+            if id(tensor) not in places:
+                file.write(bytes(-file.tell() % 64))
+                places[id(tensor)] = path.name, file.tell()
+                if tensor.dtype.bitwidth < 8:
+                    file.write(tensor.tobytes())
+                else:  # With no copy.
+                    file.write(tensor.numpy().ravel().view("u1").data)
+    return places
 
 
 def _weights_file(model: Path, location: str) -> Path:

@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx_ir as ir
-import torch
 
 from clikart_builder.graph.edit import FLOAT
+
+BLOCK = 1 << 22
+"""So many values of a large matrix are widened at a time, for a product on the CPU."""
 
 
 class Retyped(ir.LazyTensor):
@@ -30,6 +32,9 @@ class Transposed(ir.LazyTensor):
 
     def _swap(self) -> ir.Tensor:
         array = self.stored.numpy()
-        # torch transposes in blocks, several times faster than NumPy.
-        bits = torch.from_numpy(np.require(array, requirements="W").view(f"i{array.itemsize}"))
-        return ir.Tensor(bits.T.contiguous().numpy().view(array.dtype), self.dtype)
+        bits = array.view(f"u{array.itemsize}")
+        swapped = np.empty(bits.shape[::-1], bits.dtype)
+        # With a few rows at a time, both sides stay in the processor's cache.
+        for start in range(0, len(bits), 8):
+            swapped[:, start : start + 8] = bits[start : start + 8].T
+        return ir.Tensor(swapped.view(array.dtype), self.dtype)

@@ -11,12 +11,12 @@ import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+from clikart_builder import meter
+from clikart_builder.graph.weights import BLOCK
 from clikart_builder.sources.weights import Weight, Weights
 
 _SMALL = 1 << 16
 """Weights of up to so many values are held. A model's code may branch on those."""
-_BLOCK = 1 << 22
-"""So many values of a matrix are widened at a time."""
 _OUTLINE = {"shape", "dtype", "device", "ndim", "size", "dim", "numel", "requires_grad", "is_cuda"}
 
 
@@ -95,9 +95,15 @@ class RealWeights(torch.overrides.TorchFunctionMode):
 
 
 def _read(weight: Weight) -> torch.Tensor:
+    meter.read(math.prod(weight.shape))
     return weight.read()
 
 
 def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    blocks = matrix.split(max(1, _BLOCK // matrix.shape[1]))
-    return torch.cat([functional.linear(x, block.to(x.dtype)) for block in blocks], dim=-1)
+    """All blocks go through one buffer: an allocation for each would fragment the heap."""
+    blocks, rows = matrix.split(max(1, BLOCK // matrix.shape[1])), x.reshape(-1, x.shape[-1])
+    wide, product = x.new_empty(blocks[0].shape), x.new_empty(len(matrix), len(rows))
+    for block, part in zip(blocks, product.split(len(wide)), strict=True):
+        own = block if block.dtype == x.dtype else wide[: len(block)].copy_(block)
+        torch.mm(own, rows.T, out=part)
+    return product.T.contiguous().reshape(*x.shape[:-1], len(matrix))

@@ -1,16 +1,17 @@
 """Writes what each backend runs into the bundle."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
-from clikart_builder.graph.files import write_model
+from clikart_builder.graph.files import write_model, write_models
 from clikart_builder.graph.readers import quantized_weights
+from clikart_builder.graph.stored import widened_in_graph
 from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.layouts.packed.pieces import piece_models
+from clikart_builder.meter import advance
 from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.encoder import convert_encoder
@@ -26,7 +27,7 @@ from clikart_builder.targets.plugin_graph import bind_plugins
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle.manifest import Artifact, Rounding, make_program
-from clikart_trt.bundle.program import Interface, Program
+from clikart_trt.bundle.program import SHARED_WEIGHTS, Interface, Program
 from clikart_trt.check.probe import Probe
 
 
@@ -47,13 +48,16 @@ class ArtifactMaker:
         model, own = restate(self.analysis.model, writer), self.analysis.decoder.encoder
         encoder = restate(own.model, writer) if own else None
         if activations := tuple(writer.quantized):
-            with self.show.stage("Run the graph with int8 activations"):
+            with self.show.stage("Run the graph with int8 activations", passes=1):
                 rounding = self._rounding(model, "float32", activations, encoder)
-        with self.show.stage("Write the CPU graph"):
-            paths = _write(self._split(model), self.folder / host.CPU)
-        files = [path.relative_to(self.folder).as_posix() for path in paths]
+        graphs = self._split(widened_in_graph(model))
+        files = [f"{host.CPU}/{index:03}.onnx" for index in range(len(graphs))]
+        with self.show.stage("Write the CPU graph", len(graphs)):
+            write_models(graphs, [self.folder / file for file in files], SHARED_WEIGHTS)
+        tensors = (value.const_value for value in model.graph.initializers.values())
+        loaded = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         if encoder:
-            write_model(encoder, self.folder / CPU_FILE)
+            write_model(widened_in_graph(encoder), self.folder / CPU_FILE)
         return Artifact(
             program=self._program(files),
             dtype="float32",
@@ -61,6 +65,7 @@ class ArtifactMaker:
             activations=activations,
             rounding=rounding,
             encoder=CPU_FILE if encoder else None,
+            loaded_bytes=loaded + sum(op.weight_bytes for op in self.analysis.ops),
         )
 
     def _plans(self, backend: str) -> Artifact:
@@ -79,7 +84,7 @@ class ArtifactMaker:
         model = sum_in_float32(restate(converted.model, writer))
         encoder = sum_in_float32(restate(convert_encoder(own, dtype), writer)) if own else None
         activations = tuple(sorted(writer.quantized))
-        with self.show.stage(f"Run the graph in {converted.dtype} on the CPU"):
+        with self.show.stage(f"Run the graph in {converted.dtype} on the CPU", passes=1):
             rounding = self._rounding(model, converted.dtype, activations, encoder)
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
             bind_plugins(model, analysis.ops, analysis.layout)
@@ -92,13 +97,9 @@ class ArtifactMaker:
             costs.append(cost)
             advance()
 
-        # Beside the bundle, since the system's temporary folder is often small or in memory.
-        with (
-            self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)) as advance,
-            tempfile.TemporaryDirectory(dir=self.folder) as scratch,
-        ):
+        with self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)):
             files = build_plans(
-                _write(graphs, Path(scratch)),
+                graphs,
                 analysis.profiles,
                 backend,
                 self.folder,
@@ -136,7 +137,3 @@ class ArtifactMaker:
 
     def _program(self, files: Sequence[str]) -> Program:
         return make_program(files, self.analysis.layout, self.analysis.signature, self.analysis.ops)
-
-
-def _write(graphs: Sequence[ir.Model], folder: Path) -> list[Path]:
-    return [write_model(graph, folder / f"{index:03}.onnx") for index, graph in enumerate(graphs)]

@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from statistics import median_low
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
+from clikart_builder.graph.files import write_model
 from clikart_builder.options import ShapeValues
 from clikart_builder.targets.cost import BuildLog, PlanCost, check_scratch
 from clikart_plugins.cuda import diskcache
@@ -18,8 +22,8 @@ from clikart_trt.backends.host import BackendError
 from clikart_trt.backends.tensorrt.library import Library, load_library
 from clikart_trt.specs import Profile, ShapeProfile, SpecError
 
-# Each build holds a few copies of its piece's weights. With at most one build for every eight
-# pieces, all of them together stay well under one copy of the model.
+_FURTHER_BYTES = 10**9
+"""The weights of all pieces that are built beside the first. A build holds about two copies."""
 PIECES_PER_BUILD = 8
 
 
@@ -45,7 +49,7 @@ def backends_for_host(asked: str = "auto") -> list[str]:
 
 
 def build_plans(
-    graphs: Sequence[Path],
+    graphs: Sequence[Path | ir.Model],
     profiles: Sequence[Profile],
     backend: str,
     folder: Path,
@@ -67,9 +71,12 @@ def build_plans(
         files = [f"{backend}/model.plan"]
     (folder / backend).mkdir(parents=True, exist_ok=True)
 
-    def build(graph: Path, file: str) -> PlanCost | None:
+    def build(graph: Path | ir.Model, file: str) -> PlanCost | None:
         log = BuildLog()
-        with library.listening(log.read):
+        # Beside the bundle, since the system's temporary folder is often small or in memory.
+        with library.listening(log.read), TemporaryDirectory(dir=folder) as scratch:
+            if isinstance(graph, ir.Model):
+                graph = write_model(graph, Path(scratch, "graph.onnx"))
             _build_plan(library, graph, folder / file, profiles, shape_values or {}, targets)
         if cost := log.cost(len(profiles)):
             check_scratch(cost, profiles, backend)
@@ -78,12 +85,19 @@ def build_plans(
     # Full TensorRT times kernels on the GPU, where a second build would disturb the first.
     workers = 1
     if backend == host.RTX:
-        workers = max(1, min(os.cpu_count() or 1, len(graphs) // PIECES_PER_BUILD))
+        fitting = 1 + _FURTHER_BYTES // max(1, median_low(map(_weight_bytes, graphs)))
+        workers = max(1, min(os.cpu_count() or 1, len(graphs) // PIECES_PER_BUILD, fitting))
     with ThreadPoolExecutor(workers) as threads:
         for cost in (threads.map if workers > 1 else map)(build, graphs, files):
             if on_plan is not None:
                 on_plan(cost)
     return files
+
+
+def _weight_bytes(graph: Path | ir.Model) -> int:
+    if isinstance(graph, Path):
+        return 0
+    return sum(v.const_value.nbytes for v in graph.graph.initializers.values() if v.const_value)
 
 
 def _build_plan(

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from clikart_builder.decoder.oracle import Reference, encoder_noise
+from clikart_builder.meter import advance
 from clikart_builder.verification.report import Comparison, Report
 from clikart_plugins.errors import ClikartError
+from clikart_trt.backends import host
 from clikart_trt.check.answers import (
     Answer,
     EncoderInputs,
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
 
     from clikart_trt.bundle import Bundle
     from clikart_trt.bundle.manifest import Manifest
+
+MOST_LOADED_BYTES = 3 * 10**9
+"""A CPU graph that would take more is run from its files."""
 
 
 def verify_bundle(
@@ -64,10 +70,12 @@ def compare(
     """`expected` are the source's answers, cut by `at_rows`."""
     manifest, load = bundle.manifest, {"check": False} | load
     encoders = encoders_of(bundle)
+    cpu, bundle = manifest.artifacts.get(host.CPU), copy(bundle)
+    bundle.in_place = cpu is not None and (cpu.loaded_bytes or 0) > MOST_LOADED_BYTES
     runtime = Runtime.load(bundle, **load)
     backend = runtime.backend_name
     tolerance = tolerance_for(manifest, backend, runtime.cache.dtype)
-    got = run_rounds(runtime, rounds, tokens, encoders)
+    got = run_rounds(runtime, rounds, tokens, encoders, advance)
     del runtime
 
     ours, theirs = all_logits(got), all_logits(expected)

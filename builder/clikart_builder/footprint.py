@@ -1,0 +1,97 @@
+"""The memory and disk that a build needs, from the sizes of the weights alone."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.options import BuildOptions
+from clikart_builder.sources.find import Source
+from clikart_plugins.errors import ClikartError
+from clikart_trt.backends import host
+
+# From builds with TensorRT-RTX: see docs/benchmarks/commands.md.
+_LIBRARIES = 15 * 10**8
+_PLAN_COPIES = 2
+"""Of the weights of the graph that TensorRT is building."""
+_BYTES_PER_VALUE = {"int4": 0.55, "int8": 1.0, "fp8": 1.0}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    values: int
+    """Of all weights."""
+    largest: int
+    """The values of the largest weight, which is usually the embedding."""
+    layers: int
+    stored: int
+    """The bytes of the source's files."""
+
+    def describe(self, options: BuildOptions, backends: list[str]) -> str:
+        whole = any(_is_whole(backend, options) for backend in backends if backend != host.CPU)
+        less = " With --piecewise it needs less." if whole and options.layout != "concat" else ""
+        return (
+            f"The build needs about {decimal(self.memory(options, backends))} of memory and "
+            f"{decimal(self.disk(options, backends))} of disk.{less}"
+        )
+
+    def memory(self, options: BuildOptions, backends: list[str]) -> int:
+        held = [
+            4 * self.largest if name == host.CPU else _PLAN_COPIES * self._at_once(name, options)
+            for name in backends
+        ]
+        return _LIBRARIES + int(max(held))
+
+    def disk(self, options: BuildOptions, backends: list[str]) -> int:
+        """The bundle, and the graph that TensorRT reads, which goes when its plan is written."""
+        written = peak = 0.0
+        for name in backends:
+            written += self.values * self._width(name, options)
+            peak = max(peak, written + (0 if name == host.CPU else self._at_once(name, options)))
+        return int(peak)
+
+    def require_disk(self, options: BuildOptions, backends: list[str], folder: Path) -> None:
+        needed, free = self.disk(options, backends), shutil.disk_usage(folder).free
+        if needed > free:
+            fewer = ", or build for one --backend" if backends[1:] else ""
+            raise ClikartError(
+                f"The build needs about {decimal(needed)} in {folder.parent}, which has "
+                f"{decimal(free)} free. Free some space or choose another folder{fewer}."
+            )
+
+    def _width(self, backend: str, options: BuildOptions) -> float:
+        """The bytes of one value in a backend's files."""
+        stored = self.stored / max(self.values, 1)
+        width = _BYTES_PER_VALUE.get(options.quantize or "", stored)
+        if backend == host.CPU or width < 1.9:  # A quantized weight keeps its size.
+            return width
+        return 4 if options.dtype == "float32" else 2
+
+    def _at_once(self, backend: str, options: BuildOptions) -> float:
+        """The bytes of the largest graph that TensorRT gets."""
+        piece = self.largest + (self.values - self.largest) / (self.layers + 1)
+        return self._width(backend, options) * (
+            self.values if _is_whole(backend, options) else piece
+        )
+
+
+def footprint_of(model: Source | Analysis) -> Footprint:
+    """Of a checkpoint before its export, or of an ONNX file's analysis."""
+    if isinstance(model, Source):
+        assert model.checkpoint is not None
+        sizes = [math.prod(weight.shape) for weight in set(model.checkpoint.weights.values())]
+        config = model.checkpoint.model.config.get_text_config()
+        layers, files = getattr(config, "num_hidden_layers", 1), model.checkpoint.files
+    else:
+        tensors = (value.const_value for value in model.decoder.model.graph.initializers.values())
+        sizes = [tensor.size for tensor in tensors if tensor is not None]
+        layers, files = len(model.layers), model.decoder.files
+    stored = sum(file.stat().st_size for file in files)
+    return Footprint(sum(sizes), max(sizes, default=0), layers, stored)
+
+
+def _is_whole(backend: str, options: BuildOptions) -> bool:
+    return options.layout == "concat" or (backend == host.TENSORRT and not options.piecewise)
