@@ -50,6 +50,9 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long SIGTERM waits for running requests.")
     ] = ServerOptions.drain_seconds,
+    client_seconds: Annotated[
+        float, typer.Option(min=1, help="How long a client may take to send, or to read on.")
+    ] = ServerOptions.client_seconds,
     speculate: Speculate = 0,
     backend: Backend = "auto",
     kv_dtype: KVDtype = "auto",
@@ -68,6 +71,7 @@ def serve(
         max_step_tokens=max_step_tokens,
         speculate=speculate,
         drain_seconds=drain_seconds,
+        client_seconds=client_seconds,
     )
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise ClikartError(

@@ -1,10 +1,12 @@
 """From prompts to completions: scheduling, sampling and text."""
 
 from clikart_trt.generation.asynchronous import AsyncEngine, OverloadedError
+from clikart_trt.generation.chat.parser import ToolCall
 from clikart_trt.generation.engine import Engine
+from clikart_trt.generation.logprobs import TokenLogprob
 from clikart_trt.generation.loop import StepError
 from clikart_trt.generation.params import RequestError, SamplingParams
-from clikart_trt.generation.request import Completion, Delta, Request, TokenLogprob
+from clikart_trt.generation.request import Completion, Delta, Request
 
 __all__ = [
     "AsyncEngine",
@@ -17,4 +19,5 @@ __all__ = [
     "SamplingParams",
     "StepError",
     "TokenLogprob",
+    "ToolCall",
 ]

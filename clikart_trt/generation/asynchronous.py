@@ -6,6 +6,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,13 @@ class OverloadedError(ClikartError):
     """The engine takes no request now. Another try, or another replica, may succeed."""
 
 
+@dataclass(eq=False)
+class _Inbox:
+    places: int
+    """Those that it holds in the queue: one for each sequence that has not ended."""
+    deltas: asyncio.Queue[Delta | None] = field(default_factory=asyncio.Queue)
+
+
 class AsyncEngine:
     """Use it from one event loop, inside `async with`. Cancelling a task frees its blocks.
 
@@ -36,16 +44,17 @@ class AsyncEngine:
         self._engine = engine = Engine(runtime, **options)
         self.request, self.max_length = engine.request, engine.max_length
         self.counters, self.status = engine.counters, engine.status
-        self.vocabulary = engine.vocabulary
+        self.vocabulary, self.warm_up = engine.vocabulary, engine.warm_up
         self.pending = 0
         """Sequences accepted and not yet ended."""
         self.max_pending = None if max_queue is None else engine.max_batch + max_queue
         self._orders: SimpleQueue[_Order] = SimpleQueue()
-        self._inboxes: dict[Request, asyncio.Queue[Delta | None]] = {}
+        self._inboxes: dict[Request, _Inbox] = {}
+        self._has_ended = False
         self._thread: threading.Thread | None = None
 
     async def __aenter__(self) -> AsyncEngine:
-        loop = asyncio.get_running_loop()
+        loop, self._has_ended = asyncio.get_running_loop(), False
         self._thread = threading.Thread(target=self._serve, args=(loop,), daemon=True)
         self._thread.start()
         return self
@@ -61,7 +70,7 @@ class AsyncEngine:
         """Why no request can be served, or None while healthy."""
         if lost := self.status().lost:
             return lost
-        if self._thread is None or not self._thread.is_alive():
+        if self._has_ended or self._thread is None or not self._thread.is_alive():
             return "The engine is not running."
         return None
 
@@ -86,6 +95,13 @@ class AsyncEngine:
     @contextmanager
     def reserve(self, sequences: int) -> Iterator[None]:
         """Holds places in the queue, or raises `OverloadedError`."""
+        self._take_places(sequences)
+        try:
+            yield
+        finally:
+            self.pending -= sequences
+
+    def _take_places(self, sequences: int) -> None:
         if self.fault:
             raise OverloadedError(self.fault)
         if self.max_pending is not None and self.pending + sequences > self.max_pending:
@@ -94,27 +110,33 @@ class AsyncEngine:
                 f"{self.max_pending}. Try again shortly."
             )
         self.pending += sequences
-        try:
-            yield
-        finally:
-            self.pending -= sequences
 
     @contextmanager
     def submit(self, requests: Sequence[Request]) -> Iterator[AsyncIterator[Delta]]:
         """Queues all the requests or none, and gives their deltas. Leaving cancels what is left."""
         sequences = sum(request.params.n for request in requests)
-        inbox: asyncio.Queue[Delta | None] = asyncio.Queue()
-        with self.reserve(sequences):
+        self._take_places(sequences)
+        inbox = _Inbox(sequences)
+        self._inboxes |= dict.fromkeys(requests, inbox)
+        try:
             for request in requests:
-                self._inboxes[request] = inbox
                 self._send((self._engine.add, request))
-            try:
-                yield _read(inbox, sequences)
-            finally:
-                for request in requests:
-                    del self._inboxes[request]
-                    if not request.done:
-                        self._send((self._engine.cancel, request))
+            yield _read(inbox.deltas, sequences)
+        finally:
+            self.pending -= inbox.places
+            for request in requests:
+                del self._inboxes[request]
+                if not request.done:
+                    self._send((self._engine.cancel, request))
+
+    def end_requests(self) -> None:
+        """Every unfinished request raises `OverloadedError` now, and so does any later one."""
+        self._has_ended = True
+        for inbox in set(self._inboxes.values()):
+            if inbox.places:
+                while not inbox.deltas.empty():
+                    inbox.deltas.get_nowait()
+                inbox.deltas.put_nowait(None)
 
     def _send(self, order: _Order) -> None:
         self._orders.put(order)
@@ -138,19 +160,21 @@ class AsyncEngine:
     def _deliver(self, deltas: list[Delta]) -> None:
         for delta in deltas:
             if inbox := self._inboxes.get(delta.request):
-                inbox.put_nowait(delta)
+                inbox.deltas.put_nowait(delta)
+                if delta.finish_reason:  # its reader may be far behind
+                    inbox.places -= 1
+                    self.pending -= 1
 
     def _hang_up(self) -> None:
         self._thread = None
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(None)
+        self.end_requests()
 
 
 async def _read(inbox: asyncio.Queue[Delta | None], unfinished: int) -> AsyncIterator[Delta]:
     while unfinished:
         delta = await inbox.get()
         if delta is None:
-            raise OverloadedError("The engine stopped before this request had ended.")
+            raise OverloadedError("The engine stopped before this request had ended. Try again.")
         if delta.finish_reason == "error" and delta.request.error:
             raise delta.request.error
         unfinished -= delta.finish_reason is not None

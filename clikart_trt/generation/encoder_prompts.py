@@ -23,7 +23,7 @@ def split_prompt(
                 f"encoders=[{{{own.name!r}: array}}] to `generate`.",
                 "prompt",
             )
-        given, prompt = {own.name: prompts.encode(prompt, own.vocab)}, ""
+        given, prompt = {own.name: prompts.encode(prompt, own.vocab, own.shapes.max[-1])}, ""
     if own is not None and isinstance(prompt, str):
         # The tokenizer's own special tokens are for the encoder, or would end the text.
         ids = prompts.encode_bare(prompt)

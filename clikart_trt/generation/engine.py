@@ -6,6 +6,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,11 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.caller import Caller
 from clikart_trt.generation.embeddings import checked_tokens, require_generative
 from clikart_trt.generation.encoder_prompts import split_prompt
+from clikart_trt.generation.grammar import GrammarCompiler, answer_rule
+from clikart_trt.generation.logprobs import Logprobs
 from clikart_trt.generation.loop import longest_sequence
 from clikart_trt.generation.params import RequestError, SamplingParams
-from clikart_trt.generation.prompts import Prompt, PromptEncoder, is_chat
+from clikart_trt.generation.prompts import Encoded, Prompt, PromptEncoder, TooLongError, is_chat
 from clikart_trt.generation.request import Completion, Delta, Request, Sample
 from clikart_trt.runner import Runner
 from clikart_trt.tokens import Tokens, has_embeddings, ids_of
@@ -127,35 +130,72 @@ class Engine:
         params = params.with_defaults(defaults)
         prompt, source = split_prompt(prompt, encoder, runtime.cache.encoder_inputs, self._prompts)
         mixed = has_embeddings(prompt)
-        tokens = checked_tokens(prompt, runtime) if mixed else self._prompts.encode(prompt)
-        ids = ids_of(tokens)
-        if len(ids) > self.max_length:
-            by_profile = self.max_length == runtime.cache.max_seq_len
-            fix = "build with a larger --past-len" if by_profile else "give the cache more memory"
-            raise RequestError(
-                f"The prompt has {len(ids)} tokens, and a sequence can hold {self.max_length}. "
-                f"Shorten it, or {fix}.",
-                "prompt",
-            )
+        tokens = checked_tokens(prompt, runtime) if mixed else None
+        ids, grammar, syntax = self._encode(prompt if tokens is None else tokens, params)
+        if mixed and params.prompt_logprobs is not None:
+            raise RequestError("Embeddings have no log probabilities.", "prompt_logprobs")
         if params.stop and self.vocabulary is None:
             raise RequestError("Stop strings need a tokenizer. Use stop_token_ids.", "stop")
-        if not all(0 <= token < runtime.vocab for token in params.stop_token_ids):
-            raise RequestError(f"Stop token ids end at {runtime.vocab - 1}.", "stop_token_ids")
-        eos = () if params.ignore_eos else self._end_tokens
-        listed = ids.tolist()
+        for name in ("stop_token_ids", "logit_bias"):
+            if not all(0 <= token < runtime.vocab for token in getattr(params, name) or ()):
+                raise RequestError(f"Token ids in {name} end at {runtime.vocab - 1}.", name)
+        if params.prompt_logprobs is not None and ids.max() >= runtime.vocab:
+            raise RequestError(f"The model scores ids up to {runtime.vocab - 1}.", "prompt")
+        eos = () if params.ignore_eos and not grammar else self._end_tokens
+        listed, scores = ids.tolist(), Logprobs()
+        # A format's text must stay as generated, with its first space.
+        is_reply = is_chat(prompt) and not (params.continue_final_message or params.format_name)
+        most = self.max_length if params.max_tokens is None else max(params.max_tokens, 1)
         return Request(
             prompt=ids,
             embedded=tokens if isinstance(tokens, Tokens) else None,
             params=params,
             seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
-            limit=min(len(ids) + (params.max_tokens or self.max_length), self.max_length + 1),
+            limit=min(len(ids) + most, self.max_length + 1),
             stop_tokens=frozenset((*params.stop_token_ids, *eos)),
-            context=[] if is_chat(prompt) else ids[ids >= 0].tolist() if mixed else listed,
+            context=[] if is_reply else ids[ids >= 0].tolist() if mixed else listed,
             stream=stream,
             speculate=self._speculate,
             cache_options={"salt": salt} | ({"encoder": source} if source else {}),
-            completions=[Completion(index=i, prompt_token_ids=listed) for i in range(params.n)],
+            completions=[
+                Completion(index=i, prompt_token_ids=listed, prompt_logprobs=scores)
+                for i in range(params.n)
+            ],
+            grammar=grammar,
+            syntax=syntax,
         )
+
+    def warm_up(self) -> None:
+        """Prepares now what the first chat and the first grammar would, where they can work."""
+        with suppress(RequestError):
+            self._prompts.dialect  # noqa: B018
+        with suppress(RequestError):
+            self._compiler()
+
+    def _encode(self, prompt: Any, params: SamplingParams) -> Encoded:
+        prompts, longest = self._prompts, self.max_length
+        try:
+            if is_chat(prompt):
+                encoded = prompts.encode_chat(prompt, params, longest, self._compiler)
+            else:
+                for name in ("tools", "chat_template_kwargs", "continue_final_message"):
+                    if getattr(params, name):
+                        raise RequestError(f"{name} needs chat messages, sent to a decoder.", name)
+                is_mixed = isinstance(prompt, Tokens)
+                ids = ids_of(prompt) if is_mixed else prompts.encode(prompt, longest=longest)
+                form, lark = params.format_name, f"start: {answer_rule(params)}"
+                encoded = Encoded(ids, self._compiler().compile(lark, form) if form else None)
+            if len(encoded.ids) > longest:
+                raise TooLongError.of(len(encoded.ids), longest)
+        except TooLongError as error:
+            by_profile = longest == self.runtime.cache.max_seq_len
+            fix = "build with a larger --past-len" if by_profile else "give the cache more memory"
+            error.args = (f"{str(error).removesuffix('.')}, or {fix}.",)
+            raise
+        return encoded
+
+    def _compiler(self) -> GrammarCompiler:
+        return self._prompts.compiler(self.runtime.vocab, self._end_tokens)
 
     def add(self, request: Request) -> None:
         samples = [Sample(request, i, self.vocabulary) for i in range(request.params.n)]

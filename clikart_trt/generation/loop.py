@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,10 +13,13 @@ import numpy as np
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.caller import Caller, Counters
 from clikart_trt.generation.request import FinishReason, Request, Sample
-from clikart_trt.generation.sampling import Sampled, Sampler
-from clikart_trt.generation.scheduler import Arrival, Expected, Schedule, Scheduler
+from clikart_trt.generation.sampling import Sampled, Sampler, Scores
+from clikart_trt.generation.scheduler import Arrival, Expected, PromptRows, Schedule, Scheduler
+from clikart_trt.generation.steering import Steering
 
 if TYPE_CHECKING:
+    import torch
+
     from clikart_trt.cache import Cache
     from clikart_trt.runner import Runner
 
@@ -25,6 +29,7 @@ log.addHandler(logging.NullHandler())  # a failure also reaches the caller, as t
 PATIENCE = 32
 """Steps that a caller may miss before it gives way to the queue. A slow reader thus gains at least
 this many tokens for each time that its sequence is computed again."""
+MASK_WAIT_SECONDS = 0.0005
 
 
 class StepError(ClikartError):
@@ -46,7 +51,9 @@ class _Flight(NamedTuple):
     """A launched step whose tokens the host has not read."""
 
     expected: Expected
-    sampled: Sampled
+    sampled: Sampled | None
+    scored: Sequence[PromptRows]
+    scores: Scores | None
 
 
 def longest_sequence(cache: Cache, step_tokens: int) -> int:
@@ -66,6 +73,7 @@ class Loop:
         longest = longest_sequence(cache, 1) + 1
         self._scheduler = Scheduler(cache, runner.limits, longest=longest, vocab=runner.vocab)
         self._sampler = Sampler(self._scheduler.size, longest, runner.device)
+        self._steering = Steering(self._scheduler, runner.vocab)
         self._owners: dict[Request, Caller] = {}
         self._callers: dict[Caller, None] = {}
         """Those with requests, unless paused."""
@@ -112,13 +120,23 @@ class Loop:
 
     def _step(self, runner: Runner, driver: Caller, budget: int) -> None:
         scheduler, counters, flight = self._scheduler, driver.counters, None
+        steering = self._steering
+        scheduler.sitting_out = steering.waiting_for_masks() if steering.samples else []
         schedule = scheduler.schedule(runner, budget, counters)
         if schedule is None:
+            if scheduler.sitting_out and not self._flight:
+                time.sleep(MASK_WAIT_SECONDS)
             self._read(counters)
         else:
             try:
                 with schedule.step as step:
-                    flight = self._launch(schedule)
+                    logits = self._launch(schedule)
+                    if steering.samples and steering.has_grammars:
+                        # The device runs the model while the host reads and makes the masks.
+                        own, schedule = schedule, None
+                        self._read(counters)
+                        schedule = own
+                    flight = self._sample(schedule, logits)
                     counters.steps += 1
                     used = self._cache.capacity_bytes - self._cache.free_bytes
                     driver.peak_bytes = max(driver.peak_bytes, used)
@@ -134,41 +152,59 @@ class Loop:
         self._flight = flight
         for request, cause in scheduler.take_refusals():
             self._abort(request, "error", _as_step_error(cause))
+        while steering.failures:
+            request, cause = steering.failures.pop()
+            self._abort(request, "error", cause)
 
-    def _launch(self, schedule: Schedule) -> _Flight | None:
-        """Queues the model and the sampler."""
+    def _launch(self, schedule: Schedule) -> torch.Tensor:
+        """Queues the model. Its logits have the rows to sample, and then those to score."""
         sampler, step, rows = self._sampler, schedule.step, schedule.logit_rows
         for entry, sample in schedule.admitted:
             sampler.configure(entry, sample.request, sample.completion.index)
+            self._steering.admit(entry, sample)
         for entry, start, tokens in schedule.written:
             sampler.write(entry, start, tokens)
+        if schedule.scored:
+            rows = np.concatenate([rows, *(part.rows for part in schedule.scored)], dtype=np.int32)
         ids = sampler.read(schedule.token_entries, step.positions)
         embeddings = None if schedule.embedded is None else schedule.embedded.dense()
         logits = step.run(ids, rows if len(rows) else np.zeros(1, np.int32), embeddings)[0]
-        flight, expected = None, schedule.expected
-        if len(rows):
-            flight = _Flight(expected, sampler.sample(logits, expected.entries, expected.positions))
         self._scheduler.advance(schedule)
-        return flight
+        return logits
+
+    def _sample(self, schedule: Schedule, logits: torch.Tensor) -> _Flight:
+        expected, scored, count = schedule.expected, schedule.scored, len(schedule.logit_rows)
+        sampled = scores = None
+        if scored:
+            tokens = [request.prompt[first : first + len(rows)] for request, first, rows in scored]
+            most = max(part.request.params.prompt_logprobs or 0 for part in scored)
+            scores = self._sampler.score(logits[count:], np.concatenate(tokens), most)
+            logits = logits[:count]
+        if count:
+            steered = self._steering.inputs(expected) if self._steering.samples else ()
+            sampled = self._sampler.sample(logits, expected.entries, expected.positions, *steered)
+        return _Flight(expected, sampled, scored, scores)
 
     def _read(self, counters: Counters) -> None:
         """Takes the tokens of the step in flight, if there is one."""
         flight, self._flight = self._flight, None
-        if flight:
+        if flight and flight.scores:
+            _keep_scores(flight.scored, flight.scores)
+        if flight and flight.sampled:
             tokens = flight.sampled.wait()
             for arrival in self._scheduler.receive(flight.expected, tokens, counters):
                 try:
-                    self._report(arrival, flight.sampled)
+                    self._report(arrival, flight.sampled.scores)
                 except Exception as error:  # its logits or its text: no reason to end the others
                     self._abort(arrival[0].request, "error", _as_step_error(error))
 
-    def _report(self, arrival: Arrival, sampled: Sampled) -> None:
+    def _report(self, arrival: Arrival, scores: Scores | None) -> None:
         sample, tokens, rows = arrival
         request, wanted = sample.request, sample.request.params.logprobs
         caller = self._owners.get(request)
         if caller is None:  # another of its samples has just failed
             return
-        logprobs = [] if wanted is None else [sampled.logprob(row, wanted) for row in rows]
+        logprobs = None if wanted is None or scores is None else scores.of(rows, wanted)
         if delta := sample.advance(tokens, logprobs):
             caller.deltas.append(delta)
             if delta.finish_reason:
@@ -224,6 +260,16 @@ class Loop:
             requests = ()
         for request in requests or list(self._owners):
             self._abort(request, "error", _as_step_error(cause, self._lost))
+
+
+def _keep_scores(scored: Sequence[PromptRows], scores: Scores) -> None:
+    start = 0
+    for request, first, rows in scored:
+        kept, end = request.completions[0].prompt_logprobs, start + len(rows)
+        again = len(kept) + 1 - first  # a preempted prompt computes some a second time
+        if again >= 0:
+            kept.extend(scores.of(slice(start + again, end), request.params.prompt_logprobs or 0))
+        start = end
 
 
 def _as_step_error(cause: Exception, message: str | None = None) -> StepError:

@@ -1,6 +1,8 @@
 """One request's settings."""
 
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -21,7 +23,8 @@ class RequestError(ClikartError, ValueError):
 
 
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 1, math.inf),
+    "max_tokens": (Integral, 0, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 100),
     "top_k": (Integral, -1, 2**31),
     "top_p": (Real, 0, 1),
@@ -31,10 +34,18 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (Real, 0.01, 100),
     "seed": (Integral, -(2**63), 2**64 - 1),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
     "n": (Integral, 1, MAX_SAMPLES),
 }
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "min_tokens": 0}
+_FORMATS = ("json_schema", "regex", "choice")
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+# Arguments of `apply_chat_template` that are no variables of the template.
+_RESERVED = re.compile(
+    "chat_template|continue_final_message|conversations?|max_length|messages|padding|return_.*"
+    "|sanitize_control_tokens|self|tokenize|tokenizer_kwargs|tools|truncation"
+)
 
 
 class Unset(int):
@@ -49,7 +60,9 @@ class SamplingParams:
     """
 
     max_tokens: int | None = Unset(256)
-    """None runs to the end of the context."""
+    """None runs to the end of the context. 0 gives only `prompt_logprobs`."""
+    min_tokens: int | None = None
+    """No stop token or stop string ends a sample before it has this many."""
     temperature: float | None = None
     """0 is greedy."""
     top_k: int | None = None
@@ -73,6 +86,27 @@ class SamplingParams:
     """Reports each token's log probability before any setting, and this many alternatives."""
     n: int = 1
     """Samples of this prompt. They share its blocks."""
+    logit_bias: Mapping[int, float] | None = None
+    """By token id, from -100 to 100. It is added before the penalties."""
+    prompt_logprobs: int | None = None
+    """As `logprobs`, for each token of the prompt but the first."""
+
+    json_schema: Any = None
+    """The text is JSON of this schema: a dict, JSON text or a pydantic model. `{}` is any JSON."""
+    regex: str | None = None
+    """The whole text matches it."""
+    choice: Sequence[str] | None = None
+    """The text is one of these."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    """In OpenAI's form. Like the settings below, they are for chat prompts."""
+    tool_choice: Any = "auto"
+    """Or "none", "required", or `{"type": "function", "function": {"name": ...}}`."""
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    """The template's variables, such as `enable_thinking`."""
+    continue_final_message: bool = False
+    """The reply goes on from the end of the last message."""
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in _RANGES.items():
@@ -91,6 +125,74 @@ class SamplingParams:
             raise RequestError("stop_token_ids must hold whole numbers.", "stop_token_ids")
         object.__setattr__(self, "stop", None if self.stop is None else stop)
         object.__setattr__(self, "stop_token_ids", stop_ids)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, not 0.", "max_tokens")
+        self._check_bias()
+        self._check_format()
+        self._check_chat()
+
+    @property
+    def format_name(self) -> str | None:
+        """The setting that constrains the answer, if one does."""
+        return next((name for name in _FORMATS if getattr(self, name) is not None), None)
+
+    @property
+    def callable_tools(self) -> Sequence[Mapping[str, Any]]:
+        if isinstance(self.tool_choice, str):
+            return () if self.tool_choice == "none" else self.tools
+        return [tool for tool in self.tools if _name_of(tool) == _name_of(self.tool_choice)]
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def _check_bias(self) -> None:
+        bias = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(bias, Mapping) or not all(
+            isinstance(token, Integral) and isinstance(value, Real) and abs(float(value)) <= 100
+            for token, value in bias.items()
+        ):
+            raise RequestError("logit_bias maps token ids to -100 to 100.", "logit_bias")
+
+    def _check_format(self) -> None:
+        if sum(getattr(self, name) is not None for name in _FORMATS) > 1:
+            raise RequestError("Give one of json_schema, regex and choice.", self.format_name)
+        if (schema := self.json_schema) is not None:
+            schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+            object.__setattr__(self, "json_schema", _json_object(schema, "json_schema"))
+        if not isinstance(self.regex, str | None):
+            raise RequestError("regex must be a string.", "regex")
+        if self.choice is not None:
+            object.__setattr__(self, "choice", choice := _as_tuple(self.choice))
+            if not choice or not all(isinstance(text, str) for text in choice):
+                raise RequestError("choice must hold at least one string.", "choice")
+
+    def _check_chat(self) -> None:
+        listed = [self.tools] if isinstance(self.tools, Mapping) else _as_tuple(self.tools)
+        object.__setattr__(self, "tools", [_json_object(t, "tools") for t in listed] or ())
+        names = [_name_of(tool) for tool in self.tools]
+        if not all(names) or len(set(names)) < len(names):
+            raise RequestError(
+                'Each tool is {"type": "function", "function": {"name": ..., "parameters": {...}}}'
+                ", with a name of its own: up to 128 letters, digits and signs of _.:/-",
+                "tools",
+            )
+        if self.must_call and (
+            not self.callable_tools
+            or (isinstance(self.tool_choice, str) and self.tool_choice != "required")
+        ):
+            raise RequestError(
+                'tool_choice must be "auto" or "none", or with tools "required" or one of them, as '
+                '{"type": "function", "function": {"name": ...}}.',
+                "tool_choice",
+            )
+        variables = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
+        if not isinstance(variables, Mapping):
+            raise RequestError("chat_template_kwargs must be a dict.", "chat_template_kwargs")
+        for name in variables:
+            if not isinstance(name, str) or _RESERVED.fullmatch(name):
+                message = f"chat_template_kwargs sets a template's variables, and {name!r} is none."
+                raise RequestError(message, "chat_template_kwargs")
 
     def with_defaults(self, model: Mapping[str, Any]) -> "SamplingParams":
         """With no setting left unset. `model` has the model's own, by our names."""
@@ -104,7 +206,32 @@ class SamplingParams:
                 else getattr(self, name) is None
             )
         }
+        if (least := self.min_tokens) and self.max_tokens is not None:
+            if isinstance(self.max_tokens, Unset):
+                filled["max_tokens"] = max(filled.get("max_tokens", self.max_tokens), least)
+            elif least > self.max_tokens:
+                raise RequestError("min_tokens is more than max_tokens.", "min_tokens")
         return replace(self, **filled)
+
+
+def _json_object(value: object, param: str) -> dict[str, Any]:
+    """A copy, so that the caller may go on to change theirs."""
+    try:
+        copy = json.loads(value if isinstance(value, str) else json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{param} is not JSON: {error}.", param) from None
+    if not isinstance(copy, dict):
+        raise RequestError(f"{param} takes JSON objects, not a {type(copy).__name__}.", param)
+    return copy
+
+
+def _name_of(tool: object) -> str | None:
+    """None unless it is a function in OpenAI's form."""
+    match tool:
+        case {"type": "function", "function": {"name": str(name), **rest}}:
+            has_schema = isinstance(rest.get("parameters"), dict | None)
+            return name if has_schema and _TOOL_NAME.fullmatch(name) else None
+    return None
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

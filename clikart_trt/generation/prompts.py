@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from clikart_trt.generation.chat.dialect import Dialect
+from clikart_trt.generation.chat.parser import ReplySyntax
 from clikart_trt.generation.chat.template import ChatTemplate
-from clikart_trt.generation.params import RequestError
+from clikart_trt.generation.grammar import Grammar, GrammarCompiler
+from clikart_trt.generation.params import RequestError, SamplingParams
 from clikart_trt.generation.vocabulary import Vocabulary
 from clikart_trt.tokens import is_float_array
 
@@ -21,6 +25,22 @@ if TYPE_CHECKING:
 
 Prompt = str | Mapping[str, Any] | Sequence[Any] | np.ndarray | torch.Tensor
 """Text, chat messages, token ids, embeddings, or a list that mixes ids and embeddings."""
+SLICE = 8192
+TOKENS_PER_CUT = 32
+"""More than cutting a text in two can add."""
+
+
+class TooLongError(RequestError):
+    """A prompt that cannot fit."""
+
+    @classmethod
+    def of(cls, count: int | None, longest: float) -> TooLongError:
+        """`count` is None where counting stopped at the limit."""
+        return cls(
+            f"The prompt has {count or f'over {longest}'} tokens, and a sequence can hold "
+            f"{longest}. Shorten it.",
+            "prompt",
+        )
 
 
 def as_prompts(prompts: Any) -> list[Prompt]:
@@ -54,37 +74,95 @@ def checked_token_ids(tokens: Any, vocab: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    grammar: Grammar | None = None
+    syntax: ReplySyntax | None = None
+
+
 class PromptEncoder:
-    """A runtime's tokenizer and chat template. Any thread may use it."""
+    """A runtime's tokenizer, chat template and grammars. Any thread may use it."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> None:
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._vocab = vocab
+        self._compilers: dict[tuple[int, ...], GrammarCompiler] = {}
 
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._needed_vocabulary())
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.template)
+
+    def compiler(self, vocab: int, end_tokens: Sequence[int]) -> GrammarCompiler:
+        key = (vocab, *end_tokens)
+        if key not in self._compilers:
+            self._compilers[key] = GrammarCompiler(self._needed_vocabulary(), vocab, end_tokens)
+        return self._compilers[key]
+
     def encode_bare(self, text: str) -> list[int]:
         """With no token added."""
-        check_unicode(text)
+        self._check_text(text, math.inf)
         encode = self._needed_vocabulary().tokenizer.encode if text else None
         return encode(text, add_special_tokens=False, verbose=False) if encode else []
 
-    def encode(self, prompt: Prompt, vocab: int | None = None) -> np.ndarray:
-        """`vocab` is that of an encoder, which may have its own."""
-        vocab = vocab or self._vocab
+    def encode(
+        self, prompt: Prompt, vocab: int | None = None, longest: float = math.inf
+    ) -> np.ndarray:
+        """`vocab` is that of an encoder, which may have its own.
+
+        Text far beyond `longest` tokens is refused part of the way in.
+        """
         if is_chat(prompt):
-            messages = [prompt] if isinstance(prompt, Mapping) else prompt
-            rendered = self.template.render(messages, add_generation_prompt=True)
-            check_unicode(rendered.text)
-            return checked_token_ids(self.template.control_tokens.encode(rendered), vocab)
-        if isinstance(prompt, str):
-            return checked_token_ids(self._encode_text(prompt) if prompt else [], vocab)
-        return checked_token_ids(prompt, vocab)
+            prompt = self._encode_chat(prompt, SamplingParams(), longest)[0]
+        elif isinstance(prompt, str):
+            self._check_text(prompt, longest)
+            prompt = self._encode_text(prompt) if prompt else []
+        return checked_token_ids(prompt, vocab or self._vocab)
+
+    def encode_chat(
+        self,
+        messages: Any,
+        params: SamplingParams,
+        longest: int,
+        compiler: Callable[[], GrammarCompiler],
+    ) -> Encoded:
+        ids, text = self._encode_chat(messages, params, longest)
+        dialect, grammar = self.dialect, None
+        if dialect.is_constrained(params):
+            lark = dialect.lark(params, text, compiler())
+            grammar = compiler().compile(lark, params.format_name or "tools")
+        return Encoded(checked_token_ids(ids, self._vocab), grammar, dialect.syntax(params, text))
+
+    def _encode_chat(
+        self, messages: Any, params: SamplingParams, longest: float
+    ) -> tuple[list[int], str]:
+        messages = [messages] if isinstance(messages, Mapping) else messages
+        if len(messages) > longest:
+            raise TooLongError.of(None, longest)
+        rendered = self.dialect.render(messages, params)
+        self._check_text(rendered.text, longest)
+        return self.template.control_tokens.encode(rendered), rendered.text
+
+    def _check_text(self, text: str, longest: float) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            message = f"The prompt is not valid Unicode: {error.reason}."
+            raise RequestError(message, "prompt") from None
+        if len(text) <= max(longest, SLICE):
+            return
+        # Tokenizing takes hundreds of bytes for each character, so count a slice at a time.
+        tokenizer, count = self._needed_vocabulary().tokenizer, 0
+        for start in range(0, len(text), SLICE):
+            ids = tokenizer.encode(text[start : start + SLICE], verbose=False)
+            count += len(ids) - TOKENS_PER_CUT
+            if count > longest:
+                raise TooLongError.of(None, longest)
 
     def _encode_text(self, text: str) -> list[int]:
-        check_unicode(text)
         ids = self._needed_vocabulary().tokenizer.encode(text, verbose=False)
         start = self._start_tokens
         return ids[len(start) :] if ids[: 2 * len(start)] == 2 * start else ids
@@ -106,13 +184,6 @@ class PromptEncoder:
         return self.vocabulary
 
 
-def is_chat(prompt: Any) -> TypeGuard[Any]:
+def is_chat(prompt: Any) -> bool:
     is_list = isinstance(prompt, Sequence) and bool(prompt)
     return isinstance(prompt[0] if is_list else prompt, Mapping)
-
-
-def check_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(f"The prompt is not valid Unicode: {error.reason}.", "prompt") from None

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
+from clikart_trt.generation.chat.parser import ReplyParser, ReplySyntax, ToolCall
+from clikart_trt.generation.grammar import Constraint, Grammar
+from clikart_trt.generation.logprobs import Logprobs, TokenLogprob
 from clikart_trt.generation.text import TextStream
 
 if TYPE_CHECKING:
@@ -15,16 +20,9 @@ if TYPE_CHECKING:
     from clikart_trt.generation.vocabulary import Vocabulary
     from clikart_trt.tokens import Tokens
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 NOT_A_NUMBER = -1
 """The token of a row whose logits are not finite."""
-
-
-class TokenLogprob(NamedTuple):
-    token_id: int
-    logprob: float
-    top: dict[int, float]
-    """The likeliest tokens, best first."""
 
 
 @dataclass(kw_only=True)
@@ -34,9 +32,15 @@ class Completion:
     prompt_token_ids: list[int] = field(repr=False)
     """-1 stands for an embedding."""
     text: str = ""
-    """Empty if the bundle has no tokenizer."""
+    """Without reasoning and tool calls. Empty if the bundle has no tokenizer."""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    """The tokens up to the last word of the reasoning."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] = field(default_factory=list, repr=False)
+    logprobs: Logprobs = field(default_factory=Logprobs, repr=False)
+    prompt_logprobs: Logprobs = field(default_factory=Logprobs, repr=False)
+    """Of the prompt's tokens from the second on. A request's completions share it."""
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
     """Prompt tokens whose keys were already in the cache."""
@@ -49,8 +53,11 @@ class Delta(NamedTuple):
     sample: int
     text: str
     token_ids: list[int]
-    logprobs: list[TokenLogprob]
+    logprobs: Sequence[TokenLogprob]
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    """Each comes whole."""
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -73,7 +80,17 @@ class Request:
     completions: list[Completion]
     embedded: Tokens | None = None
     """The prompt with its embeddings, if it has any."""
+    grammar: Grammar | None = None
+    syntax: ReplySyntax | None = None
+    """Set if a reply may hold reasoning or tool calls."""
     error: ClikartError | None = None
+
+    @cached_property
+    def bias(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """`logit_bias` as tokens and values."""
+        if not (bias := self.params.logit_bias):
+            return None
+        return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
     @property
     def done(self) -> bool:
@@ -93,23 +110,57 @@ class Sample:
         self.leader: Sample | None = None
         """The sample that computes the prompt, for this one to fork."""
         self.followers: list[Sample] = []
-        self._stop = request.params.stop or ()
-        self._text = vocabulary and TextStream(vocabulary, request.context, self._stop)
+        self.constraint = request.grammar and Constraint(request.grammar)
+        self._vocabulary = vocabulary
+
+    # These two are made on first use, so that a long queue of samples is cheap to add.
+    @cached_property
+    def _text(self) -> TextStream | None:
+        request = self.request
+        if self._vocabulary is None:
+            return None
+        return TextStream(
+            self._vocabulary,
+            request.context,
+            request.params.stop or (),
+            kept=request.syntax.markers if request.syntax else (),
+            verbatim=bool(request.grammar),
+        )
+
+    @cached_property
+    def _parser(self) -> ReplyParser | None:
+        return ReplyParser(self.request.syntax) if self.request.syntax else None
 
     @property
     def watched(self) -> bool:
         """Whether each token must be looked at as it comes. Others are read in one go."""
-        return self.request.stream or bool(self._stop) or self.request.params.logprobs is not None
+        request, params = self.request, self.request.params
+        reads_text = request.stream or params.stop or request.syntax
+        return bool(reads_text or request.grammar or params.logprobs is not None)
+
+    @property
+    def speculate(self) -> int:
+        """The most tokens to draft now."""
+        return 0 if self.constraint and self.constraint.is_slow else self.request.speculate
+
+    @property
+    def must_score(self) -> bool:
+        """Whether it has yet to compute some of the prompt's log probabilities."""
+        wanted = self.request.params.prompt_logprobs is not None and self.leader is None
+        return wanted and len(self.completion.prompt_logprobs) < len(self.request.prompt) - 1
 
     @property
     def length(self) -> int:
         """The prompt, and the output that `advance` has taken."""
         return len(self.request.prompt) + len(self.completion.token_ids)
 
-    def advance(self, tokens: list[int], logprobs: list[TokenLogprob]) -> Delta | None:
+    def advance(self, tokens: list[int], logprobs: Logprobs | None) -> Delta | None:
         """Takes new tokens, up to the first that ends the sample."""
         request, completion, text = self.request, self.completion, self._text
+        if request.params.max_tokens == 0:
+            return self.abort("length")
         reason: FinishReason | None = None
+        too_few = (request.params.min_tokens or 0) - len(completion.token_ids)
         for count, token in enumerate(tokens, 1):
             if token == NOT_A_NUMBER:
                 raise ClikartError(
@@ -117,25 +168,47 @@ class Sample:
                 )
             is_stop = token in request.stop_tokens
             if text and not is_stop:
-                text.push(token)
+                text.push(token, count > too_few)
             if is_stop or (text and text.stopped):
-                tokens, logprobs, reason = tokens[:count], logprobs[:count], "stop"
+                tokens, reason = tokens[:count], "stop"
                 break
         completion.token_ids += tokens
-        completion.logprobs += logprobs
+        if logprobs is not None:
+            logprobs.keep(len(tokens))
+            completion.logprobs.extend(logprobs)
         if reason is None and self.length >= request.limit:
             reason = "length"
+        if self.constraint:
+            self.constraint.advance(tokens)
         piece = text.take(last=reason is not None) if text else ""
-        completion.text += piece
-        completion.finish_reason = reason
+        delta = Delta(request, completion.index, piece, tokens, logprobs or [], reason)
+        if self._parser:
+            delta = self._parse(self._parser, delta)
+        completion.text += delta.text
+        completion.finish_reason = delta.finish_reason
         if request.stream:
-            return Delta(request, completion.index, piece, tokens, logprobs, reason)
-        return self._whole() if reason else None
+            return delta
+        return self._whole() if delta.finish_reason else None
 
     def abort(self, reason: FinishReason) -> Delta:
         self.completion.finish_reason = reason
         return Delta(self.request, self.completion.index, "", [], [], reason)
 
+    def _parse(self, parser: ReplyParser, delta: Delta) -> Delta:
+        completion, reason = self.completion, delta.finish_reason
+        text, reasoning, calls = parser.feed(delta.text, last=reason is not None)
+        if calls and not self.request.params.parallel_tool_calls:
+            calls, reason = calls[:1], reason or "stop"
+        if reasoning:
+            completion.reasoning += reasoning
+            completion.reasoning_tokens = len(completion.token_ids)
+        completion.tool_calls += calls
+        reason = "tool_calls" if reason == "stop" and completion.tool_calls else reason
+        return delta._replace(
+            text=text, reasoning=reasoning, tool_calls=calls, finish_reason=reason
+        )
+
     def _whole(self) -> Delta:
         c = self.completion
-        return Delta(self.request, c.index, c.text, c.token_ids, c.logprobs, c.finish_reason)
+        gained = (c.text, c.token_ids, c.logprobs, c.finish_reason, c.reasoning, c.tool_calls)
+        return Delta(self.request, c.index, *gained)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from clikart_trt.generation.request import NOT_A_NUMBER, Request, TokenLogprob
+from clikart_trt.generation.logprobs import Logprobs
+from clikart_trt.generation.request import NOT_A_NUMBER, Request
 
 GREEDY_BELOW = 1e-5
 DIGITS = 3
@@ -22,26 +24,58 @@ SETTINGS = np.dtype(
 )
 
 
-class Sampled:
-    """One step's tokens and log probabilities, on their way to the host."""
+class Biases(NamedTuple):
+    """`[K]` each: a value is added to the logit of its token in its row."""
 
-    def __init__(self, tokens: torch.Tensor, peaks: torch.Tensor, *logprobs: torch.Tensor) -> None:
-        self._tensors = [
-            tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=True)
-            for tensor in (tokens, peaks, *logprobs)
-        ]
-        self._copied = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+    rows: np.ndarray
+    tokens: np.ndarray
+    values: np.ndarray
 
-    def wait(self) -> np.ndarray:
+
+class Masks(NamedTuple):
+    rows: np.ndarray
+    """`[R]`."""
+    allowed: np.ndarray
+    """`[R, ceil(vocab / 8)]` uint8: a bit for each token, lowest first."""
+
+
+class _Download:
+    """Tensors on their way to the host."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self._tensors = [t if t.is_cpu else t.to("cpu", non_blocking=True) for t in tensors]
+        self._copied = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+
+    def _wait(self) -> None:
         if self._copied is not None:
             self._copied.synchronize()
-        tokens, peaks = self._tensors[:2]
-        return np.where(np.isfinite(peaks.numpy()), tokens.numpy(), NOT_A_NUMBER)
+            self._copied = None
 
-    def logprob(self, row: int, alternatives: int) -> TokenLogprob:
-        token, _, chosen, values, ids = (tensor.numpy()[row] for tensor in self._tensors)
-        top = zip(ids[:alternatives].tolist(), values.tolist(), strict=False)
-        return TokenLogprob(int(token), float(chosen), dict(top))
+
+class Scores(_Download):
+    """The log probabilities of `[N]` tokens under `[N, vocab]` logits, with alternatives."""
+
+    def __init__(self, logits: torch.Tensor, tokens: torch.Tensor, alternatives: int) -> None:
+        everything, own = logits.log_softmax(-1), tokens.long()[:, None]
+        ids = torch.cat([own, everything.topk(min(alternatives, logits.shape[1])).indices], 1)
+        super().__init__(ids.int(), everything.gather(1, ids))
+
+    def of(self, rows: list[int] | slice, alternatives: int) -> Logprobs:
+        self._wait()
+        return Logprobs(*(tensor.numpy()[rows, : 1 + alternatives] for tensor in self._tensors))
+
+
+class Sampled(_Download):
+    """One step's tokens."""
+
+    def __init__(self, tokens: torch.Tensor, peaks: torch.Tensor, scores: Scores | None) -> None:
+        super().__init__(tokens, peaks)
+        self.scores = scores
+
+    def wait(self) -> np.ndarray:
+        self._wait()
+        tokens, peaks = self._tensors
+        return np.where(np.isfinite(peaks.numpy()), tokens.numpy(), NOT_A_NUMBER)
 
 
 class Sampler:
@@ -76,14 +110,25 @@ class Sampler:
         """`[T]` int32 input ids."""
         return self._all_tokens.index_select(0, self._flat(entries, positions))
 
-    def sample(self, logits: torch.Tensor, entries: np.ndarray, positions: np.ndarray) -> Sampled:
+    def score(self, logits: torch.Tensor, tokens: np.ndarray, alternatives: int) -> Scores:
+        return Scores(logits, self._upload(tokens), alternatives)
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        entries: np.ndarray,
+        positions: np.ndarray,
+        biases: Biases | None = None,
+        masks: Masks | None = None,
+    ) -> Sampled:
         """Picks the token at each of these positions from `[N, vocab]` logits, and keeps it."""
-        logprobs: tuple[torch.Tensor, ...] = ()
+        logprobs = None
+        scores = self._steer(logits, biases, masks) if biases or masks else logits
         if np.count_nonzero(self._plain[entries]) == len(entries):  # quicker than `all`
-            peak, tokens = _best(logits)
+            peak, tokens = _best(scores)
         else:
             settings = self._settings[entries]
-            scores = self._penalize(logits, settings, entries, positions)
+            scores = self._penalize(scores, settings, entries, positions)
             peak, tokens = _best(scores)
             if len(rows := np.flatnonzero(settings["temperature"] >= GREEDY_BELOW)):
                 at = self._upload(rows)
@@ -92,11 +137,23 @@ class Sampler:
                 )
                 tokens[at] = self._draw(weights, settings["key"][rows], positions[rows])
             if (most := int(settings["logprobs"].max())) >= 0:
-                everything = logits.log_softmax(-1)
-                top = everything.topk(min(most, logits.shape[1]))
-                logprobs = (everything.gather(1, tokens[:, None])[:, 0], *top)
+                logprobs = Scores(logits, tokens, most)
         self._all_tokens.index_copy_(0, self._flat(entries, positions), tokens.int())
-        return Sampled(tokens, peak, *logprobs)
+        return Sampled(tokens, peak, logprobs)
+
+    def _steer(
+        self, logits: torch.Tensor, biases: Biases | None, masks: Masks | None
+    ) -> torch.Tensor:
+        if masks is None:
+            scores = logits.clone()
+        else:
+            bits = np.full((len(logits), masks.allowed.shape[1]), 255, np.uint8)
+            bits[masks.rows] = masks.allowed
+            scores = logits.where(_unpack(self._upload(bits))[:, : logits.shape[1]], -math.inf)
+        if biases:
+            rows, tokens, values = map(self._upload, biases)
+            scores.index_put_((rows, tokens), values, accumulate=True)
+        return scores
 
     def _penalize(
         self, logits: torch.Tensor, settings: np.ndarray, entries: np.ndarray, positions: np.ndarray
@@ -196,6 +253,14 @@ def _largest(weights: torch.Tensor, count: int) -> torch.Tensor:
     if not weights.is_cpu:
         return weights.topk(count).values
     return torch.from_numpy(np.sort(weights.numpy())[:, -count:]).flip(1)  # likewise
+
+
+def _unpack(bits: torch.Tensor) -> torch.Tensor:
+    """`[N, 8 * bytes]` bool, from `[N, bytes]` uint8."""
+    if bits.is_cpu:
+        return torch.from_numpy(np.unpackbits(bits.numpy(), 1, bitorder="little").view(bool))
+    shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return ((bits[:, :, None] >> shifts) & 1).bool().flatten(1)
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -35,6 +36,15 @@ class Expected(NamedTuple):
     has_drafts: bool
 
 
+class PromptRows(NamedTuple):
+    """Rows of a step whose logits score a prompt's tokens."""
+
+    request: Request
+    first_token: int
+    rows: range
+    """Among the step's T tokens."""
+
+
 class Schedule(NamedTuple):
     """A prepared step of B sequences and T tokens, N of which predict another."""
 
@@ -51,6 +61,7 @@ class Schedule(NamedTuple):
     """Entry, start and ids of each run of tokens that the device does not have yet."""
     embedded: Tokens | None
     """The step's tokens, if any is an embedding. The others' ids are not filled in."""
+    scored: Sequence[PromptRows]
 
 
 Arrival = tuple[Sample, list[int], list[int]]
@@ -98,6 +109,10 @@ class Scheduler:
         """Running samples that speculate."""
         self._embedding = 0
         """Running samples whose prompts have embeddings."""
+        self._scoring: dict[int, Request] = {}
+        """By entry, those that are computing prompt log probabilities."""
+        self.sitting_out: list[int] = []
+        """Entries that the next step leaves out."""
         self._last_fed = (self._running, self._running)
         self._last_embedded: Tokens | None = None
 
@@ -131,6 +146,7 @@ class Scheduler:
                 break
             count = min(self._known[entry] - self._fed[entry], budget)
             entries, counts = np.append(entries, entry), np.append(counts, count)
+            counts = self._within_rows(entries, counts) if self._scoring else counts
             admitted.append((entry, self._samples[entry]))
             written.append((entry, 0, self._samples[entry].tokens))
         drafted = self._draft(entries, counts, written) if self._drafting else None
@@ -141,8 +157,7 @@ class Scheduler:
                 step = runner.prepare(handles, counts)
             except CacheFullError:  # so nothing was admitted or drafted: both ask first
                 youngest = self._samples[int(self._running[-1])]
-                self.withdraw(youngest)
-                self.put_first([youngest])
+                self.preempt(youngest)
                 counters.preemptions += 1
                 if not len(self._running):  # even alone it does not fit
                     self._refused = (youngest, self._cache.free_bytes)
@@ -158,8 +173,18 @@ class Scheduler:
                 expected = Expected(owners, self._handle[owners], ahead[rows], drafted is not None)
             rows = rows.astype(np.int32)
             embedded = self._embedded(entries, counts) if self._embedding else None
+            scored = self._prompt_rows(entries, counts) if self._scoring else ()
             return Schedule(
-                step, entries, counts, token_entries, rows, expected, admitted, written, embedded
+                step,
+                entries,
+                counts,
+                token_entries,
+                rows,
+                expected,
+                admitted,
+                written,
+                embedded,
+                scored,
             )
         if self._waiting and self._refused and not len(self._running):
             full = ClikartError("The cache has no room: sequences added to it directly hold it.")
@@ -172,7 +197,14 @@ class Scheduler:
         return refusals
 
     def requests(self, schedule: Schedule) -> list[Request]:
-        return [self._samples[entry].request for entry in schedule.entries.tolist()]
+        return [self._samples[e].request for e in schedule.entries.tolist() if e in self._samples]
+
+    def tokens(self, entry: int, start: int, end: int) -> list[int]:
+        return self._tokens[entry, start:end].tolist()
+
+    def is_in_flight(self, entry: int) -> bool:
+        """Whether its newest token is still on the device."""
+        return bool(self._known[entry] > self._arrived[entry])
 
     def token_ids(self) -> AnyTokens:
         """`[T]`: what the last step was fed. Right once the step before it has been received."""
@@ -198,6 +230,9 @@ class Scheduler:
         self._last_embedded = schedule.embedded
         fed, known = self._fed[entries] + schedule.counts, self._known[entries]
         self._fed[entries], self._known[entries] = fed, known + (fed >= known)
+        if self._scoring:
+            scoring = self._scoring.items()
+            self._scoring = {e: r for e, r in scoring if self._fed[e] < len(r.prompt) - 1}
         for sample in self._leaders[::-1]:
             if self._fed[sample.entry] >= len(sample.request.prompt):
                 self._leaders.remove(sample)
@@ -244,6 +279,11 @@ class Scheduler:
                 arrivals[entry] = (sample, unseen, [row])
         return list(arrivals.values())
 
+    def preempt(self, sample: Sample) -> None:
+        """A token that is on its way to it is dropped, and sampled again."""
+        self.withdraw(sample)
+        self.put_first([sample])
+
     def withdraw(self, sample: Sample) -> bool:
         """Releases a sample so that it can be queued again. False if it was not queued or running.
 
@@ -266,6 +306,7 @@ class Scheduler:
             self._running = self._running[self._running != entry]
             self._free.append(entry)
             del self._samples[entry]
+            self._scoring.pop(entry, None)
             self._count(sample.request, -1)
             if sample.followers:
                 self._leaders.remove(sample)
@@ -280,11 +321,33 @@ class Scheduler:
     def _continue(self) -> tuple[np.ndarray, np.ndarray]:
         """One token for each running sequence, and the rest of the budget to the oldest prompts."""
         entries = self._running[self._known[self._running] < self._limit[self._running]]
+        if self.sitting_out:
+            entries = entries[~np.isin(entries, self.sitting_out)]
         more = self._known[entries] - self._fed[entries] - 1
         if np.count_nonzero(more):
+            more = self._within_rows(entries, more + 1) - 1 if self._scoring else more
             spare = max(self._max_tokens - len(entries), 0)
             more = np.diff(np.minimum(np.cumsum(more), spare), prepend=0)
         return entries, more + 1
+
+    def _within_rows(self, entries: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each token of a scored prompt takes a row of logits, and a step has `max_rows`."""
+        scoring, spare = np.isin(entries, list(self._scoring)), self._max_rows - len(entries)
+        counts = counts.copy()
+        more = np.minimum(np.cumsum(counts[scoring] - 1), max(spare, 0))
+        counts[scoring] = 1 + np.diff(more, prepend=0)
+        return counts
+
+    def _prompt_rows(self, entries: np.ndarray, counts: np.ndarray) -> list[PromptRows]:
+        found = []
+        for entry, count, end in zip(
+            *(a.tolist() for a in (entries, counts, counts.cumsum())), strict=True
+        ):
+            if request := self._scoring.get(entry):
+                first, start = int(self._fed[entry]) + 1, end - count
+                rows = range(start, start + min(count, len(request.prompt) - first))
+                found.append(PromptRows(request, first, rows))
+        return found
 
     def _admit(self, entries: np.ndarray, counts: np.ndarray) -> int | None:
         """Gives the head of the queue an entry, if there is room for it beside this step."""
@@ -322,6 +385,8 @@ class Scheduler:
         entry = sample.entry = self._free.pop()
         self._samples[entry], self._watched[entry] = sample, sample.watched
         self._count(sample.request, 1)
+        if sample.must_score:
+            self._scoring[entry] = sample.request
         if sample.followers:
             self._leaders.append(sample)
         self._running = np.append(self._running, entry)
@@ -337,7 +402,7 @@ class Scheduler:
     def _prefix_is_coming(self, sample: Sample, fed: int, computing: np.ndarray) -> bool:
         """Whether this step computes the sample's next tokens anyway, for another prompt."""
         end = fed + WORTH_A_STEP
-        if not self._cache.prefix_reuse or end >= len(sample.tokens):
+        if not self._cache.prefix_reuse or end >= len(sample.tokens) or sample.must_score:
             return False
         alike = computing[(self._tokens[computing, :end] == sample.tokens[:end]).all(axis=1)]
         options = sample.request.cache_options
@@ -355,6 +420,8 @@ class Scheduler:
             tokens: Any = sample.tokens
             if prompt := sample.request.embedded:
                 tokens = join([prompt, tokens[len(prompt) :]])
+            if sample.must_score:  # a cached token has no logits
+                tokens = tokens[: len(sample.completion.prompt_logprobs) + 1]
             return cache.add_sequence(tokens, **sample.request.cache_options)
         handle = cache.fork(int(self._handle[leader]))
         self._rewind(handle, length - 1)  # the last token is fed again, for its logits
@@ -375,9 +442,10 @@ class Scheduler:
         """
         longer, drafts = counts.copy(), []
         budget = min(self._max_tokens - int(counts.sum()), self._max_rows - len(entries))
+        budget -= sum(len(part.rows) - 1 for part in self._prompt_rows(entries, counts))
         for index, entry in enumerate(entries.tolist()):
             known, request = int(self._known[entry]), self._samples[entry].request
-            most = min(request.speculate, budget, int(self._limit[entry]) - known - 1)
+            most = min(self._samples[entry].speculate, budget, int(self._limit[entry]) - known - 1)
             if most > 0 and self._fed[entry] + 1 == known > len(request.prompt):
                 draft = propose(self._tokens[entry, :known], most)
                 if len(draft):

@@ -49,7 +49,7 @@ class TextStream:
         self._known = vocabulary.decode(self._before)
         self._held: list[int] = []
 
-    def push(self, token: int, *, may_stop: bool = True) -> None:
+    def push(self, token: int, may_stop: bool = True) -> None:
         if token in self._vocabulary.special and token not in self._kept:
             if token in self._stand_ins:
                 self._settle(self._decode(whole_characters=True) + self._stand_ins[token], may_stop)

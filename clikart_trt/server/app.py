@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clikart_trt.server.options import ServerOptions, is_loopback
 from clikart_trt.server.protocol import ApiError, Body, ChatBody, CompletionBody
+from clikart_trt.server.responses import ResponsesBody
 
 if TYPE_CHECKING:
+    from prometheus_client.core import Metric
     from starlette.types import Receive, Scope, Send
 
+    from clikart_trt.server.pieces import Piece
+
+JSON_HEADERS = [(b"content-type", b"application/json")]
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -32,18 +38,19 @@ class Responder(Protocol):
 
     async def describe(self) -> dict[str, Any]: ...
 
-    def respond(self, body: Body) -> AsyncGenerator[dict[str, Any], None]: ...
+    async def measure(self) -> list[Metric]: ...
+
+    def respond(self, body: Body) -> AsyncGenerator[Piece, None]: ...
 
 
 def create_app(service: Responder, options: ServerOptions, **settings: Any) -> FastAPI:
-    """`settings` go to FastAPI. `state.guard` is the dependency that checks the key."""
+    """`settings` go to FastAPI."""
     app = FastAPI(openapi_url=None, **settings)
 
     async def guard(request: Request) -> None:
         _authorize(request, options)
 
-    app.state.guard = Depends(guard)
-    v1 = APIRouter(prefix="/v1", dependencies=[app.state.guard])
+    v1 = APIRouter(prefix="/v1", dependencies=[Depends(guard)])
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
@@ -52,6 +59,10 @@ def create_app(service: Responder, options: ServerOptions, **settings: Any) -> F
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return _Generation(service, ChatBody.parse(await _read(request, options)))
+
+    @v1.post("/responses")
+    async def responses(request: Request) -> Response:
+        return _Generation(service, ResponsesBody.parse(await _read(request, options)))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -68,6 +79,12 @@ def create_app(service: Responder, options: ServerOptions, **settings: Any) -> F
     async def health() -> Response:
         await service.describe()
         return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics", dependencies=[Depends(guard)])
+    async def metrics() -> Response:
+        families = await service.measure()
+        collector: Any = SimpleNamespace(collect=lambda: families)
+        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -135,7 +152,7 @@ class _Generation(Response):
     def __init__(self, service: Responder, body: Body) -> None:
         super().__init__()
         self._replies = service.respond(body)
-        self._stream = body.stream
+        self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnected() -> None:
@@ -154,21 +171,25 @@ class _Generation(Response):
             answer.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def event(data: str, *, more: bool = True) -> None:
-            body = f"data: {data}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        async def write(text: str, is_last: bool) -> None:
+            body = text.encode()
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-        async with aclosing(self._replies) as replies:
-            if not self._stream:
-                (whole,) = [reply async for reply in replies]
-                await JSONResponse(whole)(scope, receive, send)
+        async with aclosing(self._replies) as pieces:
+            piece, events = await anext(pieces), 0
+            if piece.is_last and not self._body.stream:  # so its length is known
+                await Response(piece.text, media_type="application/json")(scope, receive, send)
                 return
-            first = await anext(replies)
-            await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-            await event(json.dumps(first))
+            headers = EVENT_HEADERS if self._body.stream else JSON_HEADERS
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
             try:
-                async for reply in replies:
-                    await event(json.dumps(reply))
+                while not piece.is_last:
+                    await write(*piece)
+                    events += piece.text.endswith("\n\n")
+                    piece = await anext(pieces)
             except ApiError as error:
-                await event(json.dumps(error.body))
-        await event("[DONE]", more=False)
+                if not self._body.stream:
+                    raise  # the connection breaks, and no client takes half a body for all
+                await write(self._body.stream_end(error, events), True)
+                return
+        await write(*piece)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 import uvicorn
-from fastapi import FastAPI, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import FastAPI
 
 from clikart_plugins.errors import ClikartError
 from clikart_trt.server.app import create_app
+from clikart_trt.server.connections import GRACE_SECONDS, GuardedServer
 from clikart_trt.server.options import ServerOptions
 from clikart_trt.server.service import Service
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from clikart_trt.runtime import Runtime
 
 
-def create_server(service: Service, options: ServerOptions) -> uvicorn.Server:
+def create_server(service: Service, options: ServerOptions) -> GuardedServer:
     """On SIGTERM it stops listening, and finishes its requests for up to `drain_seconds`."""
 
     @asynccontextmanager
@@ -29,20 +30,15 @@ def create_server(service: Service, options: ServerOptions) -> uvicorn.Server:
         async with service.engine:
             yield
 
-    app = create_app(service, options, lifespan=lifespan)
-
-    @app.get("/metrics", dependencies=[app.state.guard])
-    async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    return uvicorn.Server(
-        uvicorn.Config(
-            app,
-            log_config=None,
-            access_log=False,
-            ws="none",
-            timeout_graceful_shutdown=options.drain_seconds,
-        )
+    config = uvicorn.Config(
+        create_app(service, options, lifespan=lifespan),
+        log_config=None,
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=options.drain_seconds + 2 * GRACE_SECONDS,
+    )
+    return GuardedServer(
+        config, options.client_seconds, options.drain_seconds, service.engine.end_requests
     )
 
 
@@ -61,6 +57,9 @@ def serve(
     runtime: Runtime, options: ServerOptions, announce: Callable[[str], None] = print
 ) -> None:
     """Serves until SIGTERM or Ctrl-C. Call it from the main thread."""
+    # A step gives the interpreter up many times. While a thread prepares a large request, it would
+    # wait the default 5 ms to get it back each time.
+    sys.setswitchinterval(0.0005)
     service = Service(runtime, options)
     server = create_server(service, options)
     with listen(options) as listener:

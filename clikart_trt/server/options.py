@@ -21,6 +21,8 @@ class ServerOptions:
     max_step_tokens: int | None = None
     speculate: int = 0
     drain_seconds: int = 60
+    client_seconds: float = 30
+    """How long a client may take to send its headers or its body, or to read on."""
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():

@@ -28,6 +28,9 @@ from clikart_trt.server.protocol import ApiError, Body
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
+    from prometheus_client.core import Metric
+
+    from clikart_trt.server.pieces import Piece
 
 # Its public name, in ray.serve.llm, cannot be imported without vLLM or SGLang.
 PREFIX_ROUTER = (
@@ -35,6 +38,8 @@ PREFIX_ROUTER = (
     ".PrefixCacheAffinityRouter"
 )
 ATTEMPTS = 3
+ROUTED_CHARACTERS = 1 << 15
+"""The router keeps what it has seen, and matches it on the one event loop."""
 
 
 class Route(NamedTuple):
@@ -45,9 +50,12 @@ class Route(NamedTuple):
     @classmethod
     def of(cls, body: Body) -> Route:
         prompt = body.prompts[0]
-        if isinstance(prompt, str):
-            return cls(prompt)
-        return cls(" ".join(p["content"] if isinstance(p, dict) else str(p) for p in prompt))
+        if not isinstance(prompt, str):
+            parts = prompt[:ROUTED_CHARACTERS]
+            prompt = " ".join(
+                p.get("content", "") if isinstance(p, dict) else str(p) for p in parts
+            )
+        return cls(prompt[:ROUTED_CHARACTERS])
 
 
 class Replica:
@@ -63,7 +71,14 @@ class Replica:
     async def describe(self, route: Route) -> dict[str, Any]:
         return await self._service.describe()
 
-    async def respond(self, route: Route, body: Body) -> AsyncGenerator[dict[str, Any], None]:
+    async def measure(self) -> list[Metric]:
+        families = await self._service.measure()
+        label = {"replica": serve.get_replica_context().replica_id.unique_id}
+        for family in families:
+            family.samples = [s._replace(labels=s.labels | label) for s in family.samples]
+        return families
+
+    async def respond(self, route: Route, body: Body) -> AsyncGenerator[Piece, None]:
         async with aclosing(self._service.respond(body)) as replies:
             async for reply in replies:
                 yield reply
@@ -89,7 +104,17 @@ class Replicas:
         except (RayTaskError, RayActorError, BackPressureError) as error:
             raise _as_api_error(error) from error
 
-    async def respond(self, body: Body) -> AsyncGenerator[dict[str, Any], None]:
+    async def measure(self) -> list[Metric]:
+        """Every replica's, but for those that fail to answer."""
+        asked = self._handle.broadcast("measure")
+        merged: dict[str, Metric] = {}
+        for families in await asked.results_async(timeout_s=5, return_exceptions=True):
+            for family in families if isinstance(families, list) else ():
+                if merged.setdefault(family.name, family) is not family:
+                    merged[family.name].samples += family.samples
+        return list(merged.values())
+
+    async def respond(self, body: Body) -> AsyncGenerator[Piece, None]:
         """Until a reply has been passed on, a dead replica's request can go to another."""
         started = False
         for attempt in range(1, ATTEMPTS + 1):
@@ -100,8 +125,6 @@ class Replicas:
                     yield reply
                 return
             except (RayTaskError, RayActorError, BackPressureError) as error:
-                if started and not body.stream:  # it died after its whole answer
-                    return
                 if started or attempt == ATTEMPTS or not isinstance(error, RayActorError):
                     raise _as_api_error(error) from error
             finally:
@@ -167,7 +190,8 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         name="ingress",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=(replicas + 1) * (batch + options.max_queue) + 1,
-        graceful_shutdown_timeout_s=options.drain_seconds,
+        # It outlives the replicas, to end their requests with an error.
+        graceful_shutdown_timeout_s=options.drain_seconds + 5,
     )
     return ingress.bind(model.bind(str(bundle.path), options, args))
 

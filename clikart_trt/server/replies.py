@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from clikart_trt.generation.text import PART_OF_A_CHARACTER
-from clikart_trt.server.protocol import Body, ChatBody
+from clikart_trt.server.logprobs import LogprobForms, Offsets
+from clikart_trt.server.pieces import Json, listed
+from clikart_trt.server.protocol import Body, ChatBody, CompletionBody
 
 if TYPE_CHECKING:
     from clikart_trt.generation import Completion, Delta, Request
     from clikart_trt.generation.vocabulary import Vocabulary
 
-Json = dict[str, Any]
-LOWEST_LOGPROB = -9999.0  # JSON has no -inf
-
 
 class Reply:
-    """The answer to one body. Choices are numbered by prompt, then by sample."""
+    """The answer to one body. Choices are numbered by prompt, then by sample.
+
+    Write each result out before asking for the next: its arrays are made as they are read.
+    """
 
     def __init__(
-        self, body: Body, requests: Sequence[Request], tokenizer: Vocabulary | None
+        self, body: Body, requests: Sequence[Request], vocabulary: Vocabulary | None
     ) -> None:
         self._body = body
         self._chat = isinstance(body, ChatBody)
-        self._tokenizer = tokenizer
+        self._vocabulary, self._forms = vocabulary, LogprobForms(vocabulary)
         self._first_choice = {request: i * body.n for i, request in enumerate(requests)}
-        self._opened: set[int] = set()
-        self._offsets = [0] * (len(requests) * body.n)
+        self._echoes: dict[Request, str] = {}
+        if isinstance(body, CompletionBody) and body.echo:
+            self._echoes = dict(zip(requests, map(self._as_text, body.prompts), strict=True))
+        self._opened: dict[int, Offsets] = {}
+        self._calls: Counter[int] = Counter()
+        self._made = 0
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -39,68 +45,68 @@ class Reply:
         }
 
     def whole(self) -> Json:
-        choices = [
-            self._choice(first + completion.index, completion)
-            for request, first in self._first_choice.items()
-            for completion in request.completions
-        ]
-        return self.usage() | {"choices": choices}
-
-    def chunk(self, delta: Delta) -> Json:
-        index = self._first_choice[delta.request] + delta.sample
-        return self._head | {"choices": [self._choice(index, delta)]}
-
-    def usage(self) -> Json:
-        """A stream's last chunk."""
         requests = self._first_choice
-        prompt = sum(len(request.prompt) for request in requests)
-        cached = sum(request.completions[0].cached_tokens for request in requests)
-        made = sum(len(c.token_ids) for request in requests for c in request.completions)
-        usage = {
+        self._made = sum(len(c.token_ids) for request in requests for c in request.completions)
+        choices = (self._choice(r, c.index, c) for r in requests for c in r.completions)
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def events(self, delta: Delta) -> Iterable[Json]:
+        self._made += len(delta.token_ids)
+        chunk = self._head | {"choices": [self._choice(delta.request, delta.sample, delta)]}
+        has_usage = self._body.stream_options.continuous_usage_stats
+        return [chunk | {"usage": self._usage()} if has_usage else chunk]
+
+    def last_events(self) -> Iterable[Json]:
+        wanted = self._body.stream_options.include_usage
+        return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
+
+    def _usage(self) -> Json:
+        prompt = sum(len(request.prompt) for request in self._first_choice)
+        cached = sum(request.completions[0].cached_tokens for request in self._first_choice)
+        return {
             "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
+            "completion_tokens": self._made,
+            "total_tokens": prompt + self._made,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        return self._head | {"choices": [], "usage": usage}
 
-    def _choice(self, index: int, part: Completion | Delta) -> Json:
+    def _choice(self, request: Request, sample: int, part: Completion | Delta) -> Json:
+        index, completion = self._first_choice[request] + sample, request.completions[sample]
         choice: Json = {"index": index, "finish_reason": part.finish_reason, "logprobs": None}
-        if not self._chat:
-            choice["text"] = part.text
+        is_first = index not in self._opened
+        echo = self._echoes.get(request) if is_first else None
+        if is_first:
+            self._opened[index] = Offsets(self._vocabulary, echo or "")
+            if self._body.prompt_logprobs is not None:
+                choice["prompt_logprobs"] = self._forms.prompt(completion.prompt_logprobs)
+        if self._chat:
+            message = ({"role": "assistant"} if is_first else {}) | self._message(index, part)
+            choice["delta" if self._body.stream else "message"] = message
         else:
-            role = {} if index in self._opened else {"role": "assistant"}
-            self._opened.add(index)
-            choice["delta" if self._body.stream else "message"] = role | {"content": part.text}
-        if part.logprobs:
-            choice["logprobs"] = self._logprobs(index, part)
-        if self._body.return_token_ids or self._tokenizer is None:
-            choice["token_ids"] = part.token_ids
+            choice["text"] = (echo or "") + part.text
+        if request.params.logprobs is not None and self._chat:
+            choice["logprobs"] = self._forms.chat(part.logprobs)
+        elif request.params.logprobs is not None:
+            echoed = None if echo is None else completion
+            choice["logprobs"] = self._forms.completions(part.logprobs, self._opened[index], echoed)
+        if self._body.return_token_ids or self._vocabulary is None:
+            choice["token_ids"] = listed(part.token_ids, len(part.token_ids))
         return choice
 
-    def _logprobs(self, index: int, part: Completion | Delta) -> Json:
-        chosen = [self._entry(token, logprob) for token, logprob, _ in part.logprobs]
-        tops = [[self._entry(*pair) for pair in found.top.items()] for found in part.logprobs]
-        if self._chat:
-            pairs = zip(chosen, tops, strict=True)
-            return {"content": [entry | {"top_logprobs": top} for entry, top in pairs]}
-        offsets = []
-        for entry in chosen:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry["token"])
-        return {
-            "tokens": [entry["token"] for entry in chosen],
-            "token_logprobs": [entry["logprob"] for entry in chosen],
-            # Worst first, so that the best stands among tokens that decode alike.
-            "top_logprobs": [{e["token"]: e["logprob"] for e in reversed(top)} for top in tops],
-            "text_offset": offsets,
-        }
+    def _message(self, index: int, part: Completion | Delta) -> Json:
+        message: Json = {"content": part.text}
+        if part.reasoning:  # clients differ in which of the two they read
+            message["reasoning"] = message["reasoning_content"] = part.reasoning
+        if part.tool_calls:
+            numbered = enumerate(part.tool_calls, self._calls[index])
+            message["content"] = part.text or None
+            message["tool_calls"] = [
+                call.as_openai | ({"index": i} if self._body.stream else {}) for i, call in numbered
+            ]
+            self._calls[index] += len(part.tool_calls)
+        return message
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        text = f"token_id:{token}"
-        if self._tokenizer is not None:
-            # Alone, a token may lose its leading space. After a copy of itself it keeps it.
-            alone, twice = (self._tokenizer.decode([token] * n) for n in (1, 2))
-            text = twice[len(alone) :] or alone
-        data = None if PART_OF_A_CHARACTER in text else list(text.encode())
-        return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": data}
+    def _as_text(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self._vocabulary.decode_whole_characters(prompt) if self._vocabulary else ""

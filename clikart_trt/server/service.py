@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation import AsyncEngine, OverloadedError, RequestError, SamplingParams
+from clikart_trt.generation.prompts import TooLongError
 from clikart_trt.server.metrics import Metrics
-from clikart_trt.server.protocol import ApiError, Body, ChatBody
-from clikart_trt.server.replies import Json, Reply
+from clikart_trt.server.pieces import Json, Piece, event_fragments, fragments
+from clikart_trt.server.protocol import ApiError, Body, ConversationBody
+from clikart_trt.server.replies import Reply
+from clikart_trt.server.responses import ResponsesBody, ResponsesReply
 
 if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
     from clikart_trt.generation import Request
     from clikart_trt.runtime import Runtime
     from clikart_trt.server.options import ServerOptions
+
+SMALL_BODY = 32 << 10
+MOST_LOGPROBS = 1 << 24
+"""In one reply. They take 8 bytes each until it is written."""
+TURN = 16 << 10
+"""Characters that a reply may write before it sleeps. Merely yielding would let the other requests
+in, but keep the interpreter from the thread that runs the steps."""
 
 
 class Service:
@@ -30,7 +43,11 @@ class Service:
             speculate=options.speculate,
             max_step_tokens=options.max_step_tokens,
         )
+        self.engine.warm_up()
         self.metrics = Metrics(self.engine)
+        # No small request waits behind long prompts or grammars, and few of those take memory.
+        self._lanes = {lane: ThreadPoolExecutor(2) for lane in ("small", "large", "grammar")}
+        self._template = str(getattr(runtime.tokenizer, "chat_template", None))
         self.name = options.model_name or _default_name(runtime)
         self._default_max_tokens = runtime.sampling_defaults.get("max_tokens")
         self._created = int(time.time())
@@ -42,14 +59,17 @@ class Service:
         card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "clikart"}
         return card | {"max_model_len": self.engine.max_length}
 
-    async def respond(self, body: Body) -> AsyncGenerator[Json, None]:
-        """Yields the whole reply, or a stream's chunks. Closing it early frees the blocks."""
+    async def measure(self) -> list[Metric]:
+        return list(self.metrics.registry.collect())
+
+    async def respond(self, body: Body) -> AsyncGenerator[Piece, None]:
+        """Yields the response's body, piece by piece. Closing it early frees the blocks."""
         status = 499
         try:
             async with aclosing(self._replies(body)) as replies:
-                async for reply in replies:
-                    yield reply
-            status = 200
+                async for piece in replies:
+                    status = 200 if piece.is_last else status
+                    yield piece
         except ClikartError as error:
             refusal = _as_api_error(error)
             status = refusal.status
@@ -57,59 +77,126 @@ class Service:
         finally:
             self.metrics.requests.labels(status).inc()
 
-    async def _replies(self, body: Body) -> AsyncGenerator[Json, None]:
+    async def _replies(self, body: Body) -> AsyncGenerator[Piece, None]:
         arrival = time.perf_counter()
+        requests, reply = await self._accept(body)
+        writer, waiting = _Writer(), True
+        with self.engine.submit(requests) as deltas:
+            async for delta in deltas:
+                if not body.stream:
+                    continue
+                if waiting:
+                    self.metrics.first_token.observe(time.perf_counter() - arrival)
+                    waiting = False
+                for event in reply.events(delta):
+                    for text in writer.cut(event_fragments(event)):
+                        yield Piece(text)
+                        await writer.rest()
+        self.metrics.duration.observe(time.perf_counter() - arrival)
+        if body.stream:
+            for event in reply.last_events():
+                yield Piece("".join(event_fragments(event)))
+            yield Piece(body.stream_end(), True)
+            return
+        earlier = ""
+        for text in writer.cut(fragments(reply.whole())):
+            if earlier:
+                yield Piece(earlier)
+                await writer.rest()
+            earlier = text
+        yield Piece(earlier, True)
+
+    async def _accept(self, body: Body) -> tuple[list[Request], Reply | ResponsesReply]:
         if body.model != self.name:
             message = f"There is no model {body.model!r} here, only {self.name!r}."
             raise ApiError(404, message, "model", "model_not_found")
-        settings = body.sampling
-        if settings["max_tokens"] is None:
-            usual = None if isinstance(body, ChatBody) else 16  # as at OpenAI
-            settings["max_tokens"] = self._default_max_tokens or usual
-        params = SamplingParams(**settings)
-        sequences, most = len(body.prompts) * params.n, self.engine.max_pending
+        sequences, most = body.prompt_count * body.n, self.engine.max_pending
         if most is not None and sequences > most:
             raise RequestError(f"This asks for {sequences} choices, and the limit is {most}.", "n")
+        lane = (
+            "large" if body.size > SMALL_BODY else "grammar" if body.may_need_grammar else "small"
+        )
         # The places are taken before tokenizing, so that the queue's limit bounds that work too.
         with self.engine.reserve(sequences):
-            requests = await asyncio.to_thread(self._requests, body, params)
-        reply, waiting = Reply(body, requests, self.engine.vocabulary), True
-        with self.engine.submit(requests) as deltas:
-            async for delta in deltas:
-                if body.stream:
-                    if waiting:
-                        self.metrics.first_token.observe(time.perf_counter() - arrival)
-                        waiting = False
-                    yield reply.chunk(delta)
-        self.metrics.duration.observe(time.perf_counter() - arrival)
-        if not body.stream:
-            yield reply.whole()
-        elif body.stream_options.include_usage:
-            yield reply.usage()
+            return await asyncio.wrap_future(self._lanes[lane].submit(self._prepare, body))
 
-    def _requests(self, body: Body, params: SamplingParams) -> list[Request]:
-        engine = self.engine
+    def _prepare(self, body: Body) -> tuple[list[Request], Reply | ResponsesReply]:
+        engine, settings = self.engine, body.sampling
+        asked, is_chat = settings["max_tokens"], isinstance(body, ConversationBody)
+        if asked is None:
+            usual = self._default_max_tokens or (None if is_chat else 16)  # as at OpenAI
+            settings["max_tokens"] = usual and max(usual, settings["min_tokens"] or 0)
+        if isinstance(body, ConversationBody) and body.effort:
+            variables = settings["chat_template_kwargs"]
+            settings["chat_template_kwargs"] = self._effort(body.effort) | variables
+        params = SamplingParams(**settings)
         requests = [
             engine.request(prompt, params, stream=body.stream, salt=body.cache_salt)
             for prompt in body.prompts
         ]
-        longest = max(len(request.prompt) for request in requests)
-        asked = body.sampling["max_tokens"] or 1
+        longest, asked = max(len(r.prompt) for r in requests), 1 if asked is None else asked
         if longest + asked > engine.max_length:
-            raise ApiError(
-                400,
+            raise TooLongError(
                 f"The context holds {engine.max_length} tokens, but the prompt has {longest} and "
                 f"asks for {asked} more. Shorten it, or lower max_tokens.",
                 "max_tokens",
-                "context_length_exceeded",
             )
-        return requests
+        if (values := sum(map(_logprob_count, requests))) > MOST_LOGPROBS:
+            raise RequestError(
+                f"This reply could hold {values} log probabilities, and the limit is "
+                f"{MOST_LOGPROBS}. Ask for fewer tokens, choices or alternatives.",
+                "logprobs",
+            )
+        if isinstance(body, ResponsesBody):
+            return requests, ResponsesReply(body, requests[0])
+        return requests, Reply(body, requests, engine.vocabulary)
+
+    def _effort(self, effort: str) -> dict[str, Any]:
+        """As the template's variables."""
+        if "reasoning_effort" in self._template:
+            return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if effort == "none" and (
+            "enable_thinking" in self._template or "think" not in self._template
+        ):
+            return {"enable_thinking": False}
+        raise RequestError(f"This model's template has no effort {effort!r}.", "reasoning_effort")
+
+
+class _Writer:
+    """Joins fragments into pieces, and keeps one reply from taking all the time."""
+
+    def __init__(self) -> None:
+        self._written = 0
+
+    def cut(self, parts: Iterable[str]) -> Iterable[str]:
+        text = ""
+        for part in parts:
+            text += part
+            self._written += len(part)
+            if len(text) >= TURN:
+                yield text
+                text = ""
+        if text:
+            yield text
+
+    async def rest(self) -> None:
+        if self._written >= TURN:
+            self._written = 0
+            await asyncio.sleep(0.001)
+
+
+def _logprob_count(request: Request) -> int:
+    params, length = request.params, len(request.prompt)
+    parts = ((params.logprobs, request.limit - length), (params.prompt_logprobs, length))
+    return params.n * sum((1 + top) * tokens for top, tokens in parts if top is not None)
 
 
 def _as_api_error(error: ClikartError) -> ApiError:
     match error:
         case ApiError():
             return error
+        case TooLongError():
+            return ApiError(400, str(error), error.param, "context_length_exceeded")
         case RequestError():
             return ApiError(400, str(error), error.param)
         case OverloadedError():

@@ -67,9 +67,9 @@ def serving(runtime, **settings):
     from clikart_trt.server.options import ServerOptions
     from clikart_trt.server.service import Service
 
-    options = ServerOptions(model_name="tiny", drain_seconds=5, **settings)
+    options = ServerOptions(model_name="tiny", **{"drain_seconds": 5} | settings)
     service = Service(runtime, options)
-    server = create_server(service, options)
+    server = service.server = create_server(service, options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

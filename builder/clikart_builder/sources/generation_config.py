@@ -8,7 +8,11 @@ from clikart_trt.generation.params import RequestError, SamplingParams
 
 _SAME_NAME = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
 _OUR_NAMES = {name: name for name in _SAME_NAME.split()}
-_OUR_NAMES |= {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_OUR_NAMES |= {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
 
 
 def end_tokens(name: str, configs: Iterable[dict[str, Any] | None]) -> tuple[int, ...]:

@@ -19,6 +19,19 @@ _ANSWER: Message = {"role": "assistant", "content": "Hello"}
 _SPLIT_AT = re.compile(r"""split\(\s*['"](</\w+>)['"]""")
 
 
+def check_messages(messages: Sequence[Any]) -> None:
+    for message in messages:
+        if not (
+            isinstance(message, Mapping)
+            and isinstance(message.get("role"), str)
+            and (message.get("content") is not None or message.get("tool_calls"))
+        ):
+            raise RequestError("Every chat message needs a role and content.", "messages")
+        parts = message["content"] if isinstance(message.get("content"), list | tuple) else ()
+        if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+            raise RequestError("A message's parts must all be text.", "messages")
+
+
 class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -34,6 +47,8 @@ class ChatTemplate:
                 [QUESTION, _ANSWER, {**QUESTION, "role": "tool"}],
             )
         ]
+        self.takes_system = samples[1].count("Hello") == 2
+        self.added_tokens = vocabulary.tokenizer.get_added_vocab().keys()
         self.control_tokens = ControlTokens(vocabulary, "\n".join([self.source, *samples]))
         # A template that looks for </think> in a reply expects the model's own token there.
         tags = {t for end in _SPLIT_AT.findall(self.source) for t in (end, end.replace("/", ""))}
@@ -49,10 +64,8 @@ class ChatTemplate:
             return self._apply(messages, {"add_generation_prompt": True} | arguments)
         return ""
 
-    def render(self, messages: Sequence[Any], **arguments: Any) -> Rendered:
+    def render(self, messages: Sequence[Message], /, **arguments: Any) -> Rendered:
         """`arguments` go to `apply_chat_template`. Their strings stay text, like the messages'."""
-        if not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in messages):
-            raise RequestError("Every chat message needs a role and content.", "messages")
         mark = new_mark()
         try:
             marked = [self._marked(message, mark) for message in messages]
@@ -63,13 +76,8 @@ class ChatTemplate:
 
     def _marked(self, message: Message, mark: str) -> Message:
         tokens, content = self.control_tokens, message.get("content")
-        if content is None and not message.get("tool_calls"):
-            raise RequestError("Every chat message needs a role and content.", "messages")
-        if isinstance(content, list | tuple):
-            if not all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-                raise RequestError("A message's parts must all be text.", "messages")
-            if not self._takes_parts:
-                content = "\n".join(part["text"] for part in content)
+        if isinstance(content, list | tuple) and not self._takes_parts:
+            content = "\n".join(part["text"] for part in content)
         allowed = self._in_replies if message["role"] == "assistant" else ()
         marked = tokens.mark({k: v for k, v in message.items() if k != "content"}, mark)
         if isinstance(name := message.get("name"), str):

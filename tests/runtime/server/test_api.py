@@ -108,8 +108,11 @@ def test_logprobs_in_both_forms(client, direct):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"echo": True}, "echo"),
+        ({"logit_bias": {"five": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"store": True}, "store"),
+        ({"guided_regex": "("}, "regex"),
+        ({"structured_outputs": {"grammar": "x"}}, "structured_outputs"),
         ({"best_of": 2}, "best_of"),
         ({"made_up": 1}, "made_up"),
         ({"stream_options": {"made_up": 1}}, "stream_options"),
@@ -139,11 +142,14 @@ def test_what_cannot_be_served_is_refused_by_name(client, fields, param, stream)
     "fields",
     [
         {"messages": []},
-        {"messages": [{"role": "tool", "content": "x"}]},
+        {"messages": [{"role": "user"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         {"tools": [{"type": "function"}]},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "json_schema"}},
         {"top_logprobs": 2},
+        {"reasoning_effort": "high"},
+        {"tool_choice": "required"},
+        {"chat_template_kwargs": {"chat_template": "x"}},
     ],
     ids=lambda value: str(value)[:40],
 )

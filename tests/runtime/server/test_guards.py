@@ -3,11 +3,12 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import openai
@@ -166,6 +167,91 @@ def test_the_command_serves_and_sigterm_drains():
             assert server.wait(60) == 0
         finally:
             server.kill()
+
+
+def stalled(port, body):
+    """A connection that has asked, and takes next to nothing of the answer."""
+    connection = HTTPConnection("127.0.0.1", port, timeout=60)
+    connection.sock = socket.socket()
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.sock.connect(("127.0.0.1", port))
+    connection.request("POST", "/v1/completions", json.dumps(body), JSON)
+    return closing(connection)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stalled_reader_holds_no_place_and_is_cut_off(stream):
+    large = LONG | {"prompt": "x" * 250, "max_tokens": 1, "echo": True, "logprobs": 20, "n": 128}
+    with serving(load(), max_queue=120, client_seconds=2) as (port, service):
+        connections = service.server.server_state.connections
+        with stalled(port, large | {"stream": stream}):
+            wait_until(lambda: service.engine.counters.generated_tokens == 128)
+            assert ask(port, body=SHORT)[0] == 200
+            wait_until(lambda: not connections)
+        assert 'clikart_requests_total{status="499"} 1.0' in ask(port, "/metrics")[1]
+
+
+def test_silent_connections_are_closed_and_a_slow_answer_is_not():
+    runtime, go = load(), threading.Event()
+    Hooked(runtime, lambda batch: go.wait(60))
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\ncontent-type: application/json\r\n"
+    with serving(runtime, client_seconds=0.5) as (port, service), ExitStack() as stack:
+        waiting = stack.enter_context(closing(send(port, body=SHORT)))
+        for sent in (b"", head, head + b"content-length: 9\r\n\r\n{"):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(sent)
+        for count in (4, 1):
+            wait_until(lambda count=count: len(service.server.server_state.connections) == count)
+        go.set()
+        assert waiting.getresponse().status == 200
+
+
+def test_near_the_file_limit_the_longest_silent_give_way():
+    with serving(load()) as (port, service), ExitStack() as stack:
+        service.server.most_connections = 4
+        for _ in range(12):
+            stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert ask(port, "/health")[0] == 200
+        wait_until(lambda: len(service.server.server_state.connections) <= 4, seconds=10)
+
+
+def test_long_prompts_and_grammars_keep_no_small_request_waiting(monkeypatch):
+    go, prepare = threading.Event(), Service._prepare
+    monkeypatch.setattr(
+        Service, "_prepare", lambda s, b: (b.max_tokens == 2 or go.wait(60)) and prepare(s, b)
+    )
+    with serving(load()) as (port, service), ExitStack() as stack:
+        slow = [LONG | {"prompt": "x" * 99_999}] * 8 + [LONG | {"guided_regex": "("}] * 8
+        held = [stack.enter_context(closing(send(port, body=json.dumps(body)))) for body in slow]
+        wait_until(lambda: service.engine.pending == 16)
+        assert ask(port, body=SHORT)[0] == 200
+        go.set()
+        assert {connection.getresponse().status for connection in held} == {400}
+
+
+def test_a_reply_past_the_limit_on_logprobs_is_refused(monkeypatch):
+    monkeypatch.setattr("clikart_trt.server.service.MOST_LOGPROBS", 1000)
+    with serving(load()) as (port, _):
+        assert refused(port, body=json.dumps(LONG | {"logprobs": 4})) == 400
+
+
+def test_at_the_drain_deadline_requests_end_with_an_error():
+    runtime = load()
+    Hooked(runtime, lambda batch: time.sleep(0.05))
+    with serving(runtime, drain_seconds=0) as (port, service), openai_client(port) as client:
+        ask = {"model": "tiny", "extra_body": {"ignore_eos": True}, "stream": True}
+        streams = [
+            client.completions.create(prompt="Hi", max_tokens=250, **ask),
+            client.responses.create(input="Hi", **ask),
+        ]
+        with closing(send(port, body=json.dumps(LONG))) as whole:
+            wait_until(lambda: service.engine.pending == 3)
+            service.server.should_exit = True
+            response = whole.getresponse()
+            assert (response.status, json.load(response)["error"]["type"]) == (503, "server_error")
+        for stream in streams:
+            with pytest.raises(openai.APIError, match="stopped before"):
+                list(stream)
+    assert_all_freed(runtime)
 
 
 def test_buckets_are_warm_before_a_service_exists_to_report_ready():

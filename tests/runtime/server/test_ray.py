@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from ipaddress import ip_address
 
 import openai
@@ -100,6 +102,36 @@ def test_the_api_and_its_refusals_pass_through(port):
             complete(client, [9999])
     with openai_client(port, "7") as client, pytest.raises(openai.AuthenticationError):
         complete(client, "Hi")
+
+
+def test_grammars_tools_responses_and_large_replies_pass_through(port):
+    tool = {"type": "function", "name": "f"}
+    with openai_client(port, "007") as client:
+        with client.responses.stream(
+            model="tiny",
+            input="Hi",
+            text={"format": {"type": "json_schema", "schema": {"const": 7}}},
+        ) as stream:
+            assert stream.get_final_response().output_text == "7"
+        with pytest.raises(openai.BadRequestError, match="tool_choice"):
+            client.responses.create(
+                model="tiny", input="Hi", tools=[tool], tool_choice=tool | {"name": "g"}
+            )
+        (choice,) = complete(client, "x" * 200, echo=True, logprobs=20).choices
+        assert len(choice.logprobs.top_logprobs) == 201
+
+
+def test_metrics_come_from_every_replica(port):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    with openai_client(port, "007") as client:
+        complete(client, "Hi")
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET", "/metrics", headers={"authorization": "Bearer 007"})
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    (steps,) = [family.samples for family in families if family.name == "clikart_steps"]
+    assert len({sample.labels["replica"] for sample in steps}) == 2
+    assert sum(sample.value for sample in steps) > 0
 
 
 def test_a_prefix_goes_to_the_replica_that_holds_it(port):

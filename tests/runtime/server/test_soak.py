@@ -1,4 +1,4 @@
-"""Mixed requests against a pool too small for them, with cancellations, disconnects and failures.
+"""Mixed requests against a pool too small for them, with every way of ending early.
 
 CLIKART_SOAK_REQUESTS=5000 runs it at full size.
 """
@@ -44,20 +44,30 @@ def make_cases(rng):
                 {"top_p": 0.9, "n": 3},
                 {"top_k": 10, "frequency_penalty": 0.5, "logprobs": 1},
                 {"min_p": 0.05, "stop": list("aeiou")},
+                {"regex": "([ab]{2},){4,9}", "n": 2},
+                {"json_schema": {"type": "array", "items": {"type": "boolean"}, "minItems": 3}},
+                {"prompt_logprobs": 1, "min_tokens": 1},
             ]
         )
         answers = roomy.generate(prompt, SamplingParams(**settings))
+        for ours, theirs in (("regex", "guided_regex"), ("json_schema", "guided_json")):
+            settings[theirs] = settings.pop(ours, None)
         cases.append((prompt, settings, [(c.text, c.token_ids) for c in answers]))
     return cases
 
 
-async def one_request(client, case, rng):
+async def one_request(client, case, rng, unread):
     prompt, settings, want = case
-    way = rng.choices(["whole", "stream", "cancel", "disconnect"], [4, 4, 1, 1])[0]
+    ways = {"whole": 4, "stream": 4, "cancel": 1, "disconnect": 1, "stall": 0.5, "oversize": 0.5}
+    (way,) = rng.choices(list(ways), list(ways.values()))
+    if way == "oversize":
+        with pytest.raises(openai.BadRequestError, match="over 256 tokens"):
+            await client.completions.create(model="tiny", prompt="1 " * 100_000)
+        return "refused"
     call = client.completions.create(
         model="tiny",
         prompt=prompt,
-        stream=way in ("stream", "disconnect"),
+        stream=way in ("stream", "disconnect", "stall"),
         extra_body=settings | {"return_token_ids": True},
     )
     try:
@@ -65,6 +75,9 @@ async def one_request(client, case, rng):
         if way == "disconnect":
             await reply.close()
             return "disconnected"
+        if way == "stall":
+            unread.append(reply)
+            return "stalled"
         got = [("", [])] * len(want)
         for chunk in [chunk async for chunk in reply] if way == "stream" else [reply]:
             for choice in chunk.choices:
@@ -80,11 +93,11 @@ async def one_request(client, case, rng):
 
 
 async def one_round(port, cases, rng):
-    places = asyncio.Semaphore(CLIENTS)
+    places, unread = asyncio.Semaphore(CLIENTS), []
 
     async def when_free(client):
         async with places:
-            return await one_request(client, rng.choice(cases), rng)
+            return await one_request(client, rng.choice(cases), rng, unread)
 
     async with openai_client(port, kind="AsyncOpenAI") as client:
         return await asyncio.gather(*(when_free(client) for _ in range(REQUESTS // ROUNDS)))
@@ -119,7 +132,7 @@ def test_every_request_ends_well_and_nothing_leaks(mode, monkeypatch):
             objects.append(len(gc.get_objects()))
     print(mode, outcomes, engine.counters, memory, objects)
     assert_all_freed(runtime)
-    assert set(outcomes) == {"right", "cancelled", "disconnected", "failed"}
+    assert set(outcomes) == {"right", "cancelled", "disconnected", "failed", "stalled", "refused"}
     assert outcomes["right"] > REQUESTS / 2
     assert engine.counters.preemptions > 0
     assert memory[-1] - memory[1] < 32

@@ -1,0 +1,195 @@
+"""Structured output: which tokens a grammar allows next, from llguidance."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from clikart_trt.generation.params import RequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from clikart_trt.generation.params import SamplingParams
+    from clikart_trt.generation.vocabulary import Vocabulary
+
+ANY_TEXT = "/(?s:.*)/"
+# With free whitespace, a weak model can write it until max_tokens.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+USUAL_SECONDS = 0.0005
+"""Most masks take a tenth of this."""
+SPARE_SECONDS = 0.005
+"""How far beyond that a request's masks may delay one step, before they move to `_WORKER`."""
+PROBATION = 32
+"""Quick masks in a row that bring them back."""
+_WORKER = ThreadPoolExecutor(1, "clikart-grammar")
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """As Lark. `oneOf` is read as `anyOf`, which is the same where the forms exclude each other."""
+    return f"%json {json.dumps({**schema, 'x-guidance': _ONE_LINE | {'coerce_one_of': True}})}"
+
+
+def answer_rule(params: SamplingParams) -> str | None:
+    """As Lark. None if the answer is free."""
+    if params.json_schema is not None:
+        return json_rule(params.json_schema)
+    if params.regex is not None:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(params.regex)}/"
+    return " | ".join(map(literal, params.choice)) if params.choice else None
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class GrammarCompiler:
+    """One for a tokenizer. Any thread may use it, and compiling releases the GIL."""
+
+    def __init__(self, vocabulary: Vocabulary, vocab: int, end_tokens: Sequence[int]) -> None:
+        from llguidance import LLParserLimits, LLTokenizer, TokenizerWrapper
+
+        backend = vocabulary.backend
+        if backend is None or not end_tokens:
+            raise RequestError("Structured output needs a tokenizer.json, and an end token.")
+        self._backend, size = backend, max(backend.get_vocab_size(), vocab)
+        source: Any = backend.to_str()
+        if not vocabulary.has_bytes:  # llguidance reads no other kind of tokenizer by itself
+            source = TokenizerWrapper(_Pieces(vocabulary, size, end_tokens[0]))
+        self._tokenizer = LLTokenizer(source, size, list(dict.fromkeys(end_tokens)))
+        self._limits = LLParserLimits(verbose_errors=False)
+        self._start = lru_cache(32)(self._compile)
+
+    def marker(self, text: str) -> str:
+        """As Lark: a tag such as `<think>`, which may be a token that no plain text matches."""
+        tag = text.strip()
+        token = self._backend.token_to_id(tag)
+        if token is not None and self._tokenizer.is_special_token(token):
+            return f"<[{token}]>"
+        return literal(tag)
+
+    def up_to(self, name: str, text: str) -> str:
+        """The Lark rule `name`: any text, up to and with the first such tag."""
+        marker = self.marker(text)
+        return f"{name}{'' if marker.startswith('<') else '[lazy]'}: {ANY_TEXT} {marker}"
+
+    def compile(self, lark: str, param: str) -> Grammar:
+        try:
+            return Grammar(*self._start(lark))
+        except ValueError as error:
+            raise RequestError(f"This {param} cannot be enforced: {error}.", param) from None
+
+    def _compile(self, lark: str) -> tuple[LLMatcher, bytes]:
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=self._limits)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(_cause(matcher))
+        return matcher, mask
+
+
+class _Pieces:
+    """A tokenizer as `TokenizerWrapper` takes one."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int, end_token: int) -> None:
+        self.tokens = [vocabulary.bytes_of(token) for token in range(size)]
+        self.special_token_ids = list(vocabulary.special)
+        self.eos_token_id, self.bos_token_id = end_token, None
+        self._ids = {piece: i for i, piece in enumerate(self.tokens) if i not in vocabulary.special}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The longest pieces first. The tokenizer's own encoding would begin with a space."""
+        ids = []
+        while text:
+            starts = (text[:size] for size in range(self._longest, 0, -1))
+            if (piece := next(filter(self._ids.__contains__, starts), None)) is None:
+                break
+            ids.append(self._ids[piece])
+            text = text[len(piece) :]
+        return ids
+
+
+@dataclass(eq=False)
+class Grammar:
+    """What a request's samples share."""
+
+    start: LLMatcher
+    first_mask: bytes
+    slow: int = 0
+    """While above 0, its masks are made on another thread, and its samples sit steps out."""
+
+
+class Constraint:
+    """One sample's place in its grammar. A mask has a bit for each token, lowest first."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self._matcher: LLMatcher | None = None
+        self._unread: list[int] = []
+        self._next: Future[bytes] | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        return bool(self.grammar.slow or self._next)
+
+    def advance(self, tokens: list[int]) -> None:
+        self._unread += tokens
+        self._next = None
+
+    def is_ready(self) -> bool:
+        """Whether `masks` would be quick. If not, the work has begun: do not `advance` yet."""
+        if not self._next and self.grammar.slow and self._unread:
+            self._next = _WORKER.submit(self._timed_mask)
+        return not self._next or self._next.done()
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes]:
+        """For the next token, and for that after each draft that the grammar allows."""
+        masks = [self._next.result() if self._next else self._mask()]
+        if drafts and (matcher := self._matcher):
+            for draft in drafts:
+                if matcher.is_stopped() or not matcher.try_consume_tokens([draft]):
+                    break
+                masks.append(matcher.compute_bitmask())
+            matcher.rollback(len(masks) - 1)
+            _check(matcher)
+        return masks
+
+    def _mask(self) -> bytes:
+        if self._matcher is None:
+            if not self._unread:
+                return self.grammar.first_mask
+            self._matcher = self.grammar.start.deep_copy()
+        tokens, self._unread = self._unread, []
+        self._matcher.consume_tokens(tokens)
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+    def _timed_mask(self) -> bytes:
+        start, grammar = time.thread_time(), self.grammar
+        mask = self._mask()
+        was_quick = time.thread_time() - start < USUAL_SECONDS
+        grammar.slow = max(grammar.slow - 1, 0) if was_quick else PROBATION
+        return mask
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise RequestError(f"The grammar cannot go on: {_cause(matcher)}. Simplify it.")
+
+
+def _cause(matcher: LLMatcher) -> str:
+    """Without the lines that quote our Lark."""
+    lines = matcher.get_error().splitlines()
+    said = [lines[0].partition("): ")[2] or lines[0], *(x for x in lines if x.startswith("error"))]
+    return " ".join(said)[:400].rstrip(". ")

@@ -1,0 +1,105 @@
+"""Turns logit biases, minimum lengths and grammars into a step's inputs for the sampler."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from clikart_plugins.errors import ClikartError
+from clikart_trt.generation.grammar import PROBATION, SPARE_SECONDS, USUAL_SECONDS, Grammar
+from clikart_trt.generation.sampling import Biases, Masks
+
+if TYPE_CHECKING:
+    from clikart_trt.generation.request import Request, Sample
+    from clikart_trt.generation.scheduler import Expected, Scheduler
+
+TOO_EARLY = -1e9
+"""The bias of a stop token before `min_tokens`. Finite, since a grammar may allow nothing else."""
+
+
+class Steering:
+    """Follows the running samples that have any of the three. The others cost it nothing."""
+
+    def __init__(self, scheduler: Scheduler, vocab: int) -> None:
+        self._scheduler = scheduler
+        self._mask_bytes = -(-vocab // 8)
+        self.samples: dict[int, Sample] = {}
+        """By entry."""
+        self.failures: list[tuple[Request, ClikartError]] = []
+
+    def admit(self, entry: int, sample: Sample) -> None:
+        self.samples.pop(entry, None)
+        if sample.constraint or sample.request.bias or sample.request.params.min_tokens:
+            self.samples[entry] = sample
+
+    def waiting_for_masks(self) -> list[int]:
+        """The entries that must sit the next step out."""
+        self.samples = {e: sample for e, sample in self.samples.items() if sample.entry == e}
+        return [
+            entry
+            for entry, sample in self.samples.items()
+            if sample.constraint
+            and sample.constraint.is_slow
+            and (self._scheduler.is_in_flight(entry) or not sample.constraint.is_ready())
+        ]
+
+    @property
+    def has_grammars(self) -> bool:
+        """If so, a step's masks follow from the tokens of the step before."""
+        return any(sample.constraint for sample in self.samples.values())
+
+    def inputs(self, expected: Expected) -> tuple[Biases | None, Masks | None]:
+        rows: dict[int, list[int]] = defaultdict(list)
+        for row, entry in enumerate(expected.entries.tolist()):
+            if entry in self.samples and self.samples[entry].entry == entry:
+                rows[entry].append(row)
+        positions = expected.positions.tolist()
+        return self._biases(rows, positions), self._masks(rows, positions)
+
+    def _biases(self, rows: dict[int, list[int]], positions: list[int]) -> Biases | None:
+        parts: list[tuple[int, np.ndarray, np.ndarray]] = []
+        for entry, own in rows.items():
+            request = self.samples[entry].request
+            for row in own:
+                if request.bias:
+                    parts.append((row, *request.bias))
+                if positions[row] < len(request.prompt) + (request.params.min_tokens or 0):
+                    stops = np.fromiter(request.stop_tokens, np.int64)
+                    parts.append((row, stops, np.full(len(stops), TOO_EARLY, np.float32)))
+        if not parts:
+            return None
+        at, tokens, values = zip(*parts, strict=True)
+        counts = [len(part) for part in tokens]
+        return Biases(np.repeat(at, counts), np.concatenate(tokens), np.concatenate(values))
+
+    def _masks(self, rows: dict[int, list[int]], positions: list[int]) -> Masks | None:
+        masked: list[int] = []
+        masks: list[bytes] = []
+        delays: dict[Grammar, float] = defaultdict(float)
+        for entry, own in rows.items():
+            sample = self.samples[entry]
+            if not (constraint := sample.constraint):
+                continue
+            if not constraint.is_ready():  # it has just turned slow: this token is dropped
+                self._scheduler.preempt(sample)
+                continue
+            drafts = self._scheduler.tokens(entry, positions[own[0]], positions[own[-1]])
+            start = time.thread_time()
+            try:
+                found = constraint.masks(drafts)
+            except ClikartError as error:
+                self.failures.append((sample.request, error))
+                self._scheduler.preempt(sample)
+                continue
+            delays[constraint.grammar] += time.thread_time() - start - USUAL_SECONDS * len(found)
+            if delays[constraint.grammar] > SPARE_SECONDS:
+                constraint.grammar.slow = PROBATION
+            masked += own[: len(found)]  # no row after a forbidden draft can stand
+            masks += found
+        if not masks:
+            return None
+        bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
+        return Masks(np.array(masked), bits[:, : self._mask_bytes])
