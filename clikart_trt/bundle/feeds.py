@@ -21,7 +21,9 @@ def control_feeds(
             case "ids":
                 value = ids
             case "positions":
-                value = positions if len(tensor.dims) == 2 else positions[0]
+                value = positions if len(tensor.dims) > 1 else positions[0]
+                if len(tensor.dims) == 3:
+                    value = np.repeat(value[None], int(tensor.dims[0]), axis=0)
             case "mask":
                 value = real
             case "pair_mask":

@@ -10,13 +10,14 @@ from clikart_trt.specs import ShapeProfile
 Role = Literal[
     "ids",  # [batch, new]
     "embeddings",  # [batch, new, hidden]. Beside ids, they stand where an id is negative.
-    "positions",  # [batch, new], or [new]
+    "positions",  # [batch, new], [new], or [axes, batch, new]
     "mask",  # [batch, total], 1 where a token is real
     "pair_mask",  # [batch, 1, new, total]: true where seen if bool, else added to the scores
     "past_length",  # scalar or [1]: the tokens already in the cache
     "constant",  # always filled with `Input.fill`
     "key",
     "value",
+    "state",  # [batch, ...]: a recurrent layer's, zeros at first
     "cross_key",
     "cross_value",
     "encoder_mask",  # [batch, encoder]

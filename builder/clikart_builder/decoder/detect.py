@@ -9,6 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from clikart_builder.decoder.outputs import choose_outputs
+from clikart_builder.decoder.states import state_inputs
 from clikart_builder.decoder.token_ids import APPENDS, find_tokens, weight_sizes
 from clikart_builder.graph.edit import (
     BOOL,
@@ -112,13 +113,14 @@ def detect(
     ids, table_rows = find_tokens(graph, added)
     from_tokens = dependents(graph, [ids], shapes=False)
     paths = [path for value in graph.inputs if (path := cache_path(value, from_tokens))]
-    if not any(path.append for path in paths):
+    recurrent = state_inputs(graph)
+    if not recurrent and not any(path.append for path in paths):
         raise ClikartError(
             "The model has no KV cache: no input is a past key or value that attention reads and "
             "an output extends. Export it with its past (in optimum, the task "
             "text-generation-with-past), or give the Hugging Face model itself."
         )
-    found = _kv_inputs(graph, paths)
+    found = _kv_inputs(graph, paths) | recurrent
     found |= {v: _token_input(v) for v in graph.inputs if v is ids or v.name == added}
     for value in graph.inputs:
         if value not in found:
@@ -256,6 +258,8 @@ def _other_input(value: ir.Value, ids: ir.Value, paths: list[CachePath]) -> Inpu
         if masked and not any(path.append for path in masked):
             return _input(value, "encoder_mask", ("batch", "encoder"))
         return _input(value, "mask", ("batch", "total"))
+    if rank == 3 and integer and _is_position(value) and value.shape.is_static(0):
+        return _input(value, "positions", (1, "batch", "new"))  # one row for each rotary axis
     before_products = follow(value, lambda node: node.op_type not in PRODUCTS)
     if rank == 4 and any(node in softmaxes for node, _ in before_products):
         if integer:
@@ -269,7 +273,8 @@ def _other_input(value: ir.Value, ids: ir.Value, paths: list[CachePath]) -> Inpu
         return _input(value, "encoder_states", ("batch", "encoder", 1))
     raise ClikartError(
         f"The input {value.name!r} {value.shape} is not token ids, positions, a mask or a KV "
-        "cache. Models with other state, such as convolution or SSM layers, are not supported."
+        "cache. Other state is taken only where it feeds a CausalConvWithState or LinearAttention "
+        "node. Export the model with those, as onnxruntime-genai does, or build its checkpoint."
     )
 
 

@@ -41,7 +41,7 @@ class Oracle:
                 node.attributes.pop(name, None)
         self._inputs = {value.name: value for value in model.graph.inputs}
         wanted: set[str | None] = {tensor.name for tensor in self._signature.outputs}
-        wanted |= {tensor.present for tensor in self._signature.kv}
+        wanted |= {tensor.present for tensor in self._signature.inputs}
         self._outputs = {value.name: value for value in model.graph.outputs if value.name in wanted}
         self._evaluate = Evaluator(
             model.graph.inputs, list(self._outputs.values()), model.opset_imports
@@ -66,7 +66,8 @@ class Oracle:
             results = self._evaluate({self._inputs[name]: array for name, array in feeds.items()})
             for name, parts in outputs.items():
                 parts.append(results[self._outputs[name]].reshape(len(ids), step, -1)[0])
-            state |= {tensor.name: results[self._outputs[tensor.present]] for tensor in cached}
+            carried = (*cached, *signature.having("state"))
+            state |= {tensor.name: results[self._outputs[tensor.present]] for tensor in carried}
         keys, values = (
             [
                 _by_head(t, state[t.name], len(ids))[:, : len(tokens)]
@@ -91,9 +92,9 @@ def empty_state(
     """
     sizes = {"batch": batch, "past": past, "total": signature.capacity or length, "encoder": 7}
     rng, state = np.random.default_rng(0), {}
-    for tensor in (*signature.kv, *signature.having("encoder_states", "encoder_mask")):
+    for tensor in (*signature.kv, *signature.having("state", "encoder_states", "encoder_mask")):
         shape = [sizes[dim] if isinstance(dim, str) else dim for dim in tensor.dims]
-        if tensor.role in ("key", "value", "encoder_mask"):
+        if tensor.role in ("key", "value", "state", "encoder_mask"):
             state[tensor.name] = np.full(shape, tensor.role == "encoder_mask", tensor.dtype)
         else:
             noise = rng.standard_normal(shape[1:]).astype(tensor.dtype)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from clikart_builder.decoder.states import state_inputs
 from clikart_builder.graph.edit import (
     FLOAT,
     MOVERS,
@@ -19,6 +20,7 @@ from clikart_builder.graph.edit import (
     operand,
     reads,
 )
+from clikart_builder.graph.recurrent import is_recurrent
 from clikart_plugins.errors import ClikartError
 
 APPENDS = frozenset({"Concat", "ScatterElements", "ScatterND", "TensorScatter"})
@@ -38,11 +40,12 @@ def find_tokens(graph: ir.Graph, added: str | None = None) -> TokenInput:
     An encoder's states have that shape too, but the first layer's keys come before they are read.
     `added` names the embeddings that we put beside a checkpoint's ids.
     """
-    tables = _tables(graph)
+    tables, states = _tables(graph), state_inputs(graph)
     floats = [v for v in graph.inputs if v.dtype == FLOAT and len(v.shape or ()) == 3]
-    floats = [value for value in floats if value.name != added]
+    floats = [value for value in floats if value.name != added and value not in states]
     pasts = (v for v in graph.inputs if floats and v.dtype == FLOAT and len(v.shape or ()) > 2)
     appended = {new for past in pasts for new in _appended(past)}
+    appended |= {operand(node, 0) for node in graph if is_recurrent(node)}
     embeddings = [
         v for v in floats if appended and appended <= dependents(graph, [v], shapes=False)
     ]

@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
+from clikart_builder.graph import recurrent
 from clikart_builder.graph.edit import SHAPE_READERS, ancestors, attribute, branch, name_of, reads
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import OP_TYPES
@@ -160,6 +161,10 @@ class Trace:
                 shapes = kind.output_shapes([*map(self.shape, inputs)], node.attributes.get_int)
                 for output, dtype, sizes in zip(node.outputs, types, shapes, strict=True):
                     self._record(output, dtype, tuple(sizes), data=True)
+            elif recurrent.is_recurrent(node):
+                sized = recurrent.output_shapes(node, [*map(self.shape, inputs)])
+                for output, shape in zip(node.outputs, sized, strict=True):
+                    self._record(output, ir.DataType.FLOAT, shape, data=True)
             elif node.op_type == "If" and inputs[0] not in self.data:
                 taken = branch(node, bool(self.read(inputs[0])))
                 self._visit(taken)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from clikart_builder.decoder.load import DENSE_POSITIONS, Decoder
+from clikart_builder.graph.recurrent import is_recurrent
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
 from clikart_builder.layouts.packed.match import ReadWeights
@@ -73,6 +74,11 @@ def analyze(source: Source, options: BuildOptions, text: Sequence[int] = ()) -> 
 
 def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOptions) -> Analysis:
     signature, follow, batch = decoder.signature, options.follow, options.batch
+    if layout == "concat" and any(map(is_recurrent, decoder.model.graph)):
+        raise ClikartError(
+            "The model has recurrent layers, which TensorRT has no operator for, so the concat "
+            "layout cannot run them. Build it with --layout paged."
+        )
     table = None
     with suppress(NotPageable):
         table = Survey(decoder.model, signature, max_seq_len=0).position_limit()

@@ -105,13 +105,14 @@ def _check(model: ir.Model, decoder: CachedDecoder, examples: list[Example]) -> 
     model = tidy(model)
     inputs, outputs = model.graph.inputs, {value.name: value for value in model.graph.outputs}
     evaluate = Evaluator(inputs, model.graph.outputs, model.opset_imports)
+    states = [*decoder.states, *(state for hook in decoder.hooks for state in hook.states)]
     for example in examples:
         sizes: dict[int | str, int] = {"batch": len(example.ids), "past": 0}
         feeds = {
             state.name: state.example.new_zeros(
                 [int(sizes.get(size, size)) for size in shape_of(state.example, state.axes)]
             ).numpy()
-            for state in decoder.states
+            for state in states
         }
         stop = 0
         for count in example.chunks:
@@ -120,7 +121,7 @@ def _check(model: ir.Model, decoder: CachedDecoder, examples: list[Example]) -> 
             feeds["attention_mask"] = example.mask[:, :stop]
             feeds["position_ids"] = example.positions[:, start:stop]
             results = evaluate({value: feeds[str(value.name)] for value in inputs})
-            feeds |= {state.name: results[outputs[state.present]] for state in decoder.states}
+            feeds |= {state.name: results[outputs[state.present]] for state in states}
             real = example.mask[:, start:stop] == 1
             error = np.abs(results[outputs["logits"]] - example.logits[:, start:stop])[real].max()
             if not error <= 2e-3 * np.abs(example.logits).max():

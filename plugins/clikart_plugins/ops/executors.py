@@ -13,6 +13,8 @@ from clikart_plugins.ops.base import Executor, Op, states_of
 from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import ExpertsParams
 from clikart_plugins.ops.experts.reference import ReferenceExperts, plain_experts
+from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
+from clikart_plugins.ops.recurrent.reference import ADVANCE, ReferenceRecurrent, plain_recurrent
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +38,7 @@ class Implementation(NamedTuple):
 IMPLEMENTATIONS: dict[type[Op], Implementation] = {
     AttentionParams: Implementation(plain_attention, ReferenceAttention, KernelAttention),
     ExpertsParams: Implementation(plain_experts, ReferenceExperts, KernelExperts),
+    **dict.fromkeys(ADVANCE, Implementation(plain_recurrent, ReferenceRecurrent, KernelRecurrent)),
 }
 
 

@@ -54,6 +54,15 @@ def contrib(call: Call) -> list[ir.Value]:
     return [_rotate_input(call, cos, sin, call.get("num_heads"))]
 
 
+def multi_axis(call: Call) -> list[ir.Value]:
+    """Of text, whose positions are the same on all three axes."""
+    call.require(is_packed_batching=0, scale=1.0)
+    call.ignore("mrope_section", "mrope_layout")
+    positions = op.Gather(call[1], 0)
+    cos, sin = op.Gather(call[2], positions), op.Gather(call[3], positions)
+    return [_rotate_input(call, cos, sin, call.get("num_heads"))]
+
+
 def _rotate_input(call: Call, cos: ir.Value, sin: ir.Value, heads: int | None) -> ir.Value:
     call.ignore("rotary_embedding_dim")  # it is twice the tables' width
     x, interleaved = call[0], call.get("interleaved", 0)

@@ -13,13 +13,14 @@ from clikart_builder.layouts.packed.controls import detach
 from clikart_builder.layouts.packed.experts.matcher import match_experts
 from clikart_builder.layouts.packed.finish import finish
 from clikart_builder.layouts.packed.match import Match, ReadWeights
+from clikart_builder.layouts.packed.recurrent import match_recurrent
 from clikart_builder.layouts.survey import Survey
 from clikart_plugins.ops import AnyOp, SharedAttention
 from clikart_plugins.ops.base import DOMAIN, first_on_rows
 from clikart_plugins.tensorrt.host import plugin_fields
 from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, POSITION_IDS, Interface, OpCall
 
-MATCHERS = (match_attention, match_experts)
+MATCHERS = (match_attention, match_experts, match_recurrent)
 _TYPES = {"int32": INT32, "float32": FLOAT}
 
 

@@ -5,8 +5,10 @@ from clikart_builder.sources.hooks.base import Hook
 from clikart_builder.sources.hooks.experts.hook import Experts
 from clikart_builder.sources.hooks.keys import KeysAndValues
 from clikart_builder.sources.hooks.operators import PlainOperators
+from clikart_builder.sources.hooks.recurrent.hook import Recurrent
 
 HOOKS: list[type[Hook]] = [
+    Recurrent,
     LatentAndSparse,
     KeysAndValues,
     Experts,

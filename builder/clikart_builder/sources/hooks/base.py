@@ -37,6 +37,9 @@ class LayerState:
 class Hook:
     """Made anew for each export. Override what is needed, and add the class to `HOOKS`."""
 
+    states: Sequence[StateTensor] = ()
+    """Those that `finish` adds to the graph."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
 

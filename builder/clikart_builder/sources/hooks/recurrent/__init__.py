@@ -1,0 +1,1 @@
+"""Layers with recurrent state, as CausalConvWithState and LinearAttention nodes."""

@@ -1,0 +1,7 @@
+"""The Triton kernels. They are imported when needed, since CPU builds of torch have no Triton."""
+
+from clikart_plugins.ops.recurrent.triton_kernels.convolution import convolve
+from clikart_plugins.ops.recurrent.triton_kernels.linear_attention import decode, prefill, prepare
+from clikart_plugins.ops.recurrent.triton_kernels.selective_scan import scan
+
+__all__ = ["convolve", "decode", "prefill", "prepare", "scan"]
