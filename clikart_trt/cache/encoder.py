@@ -74,7 +74,7 @@ class EncoderInputs:
     ) -> None:
         """`inputs` are the decoder's, and `longest` is the most positions that it takes."""
         self.inputs = [tensor for tensor in inputs if tensor.role in _ROLES]
-        self._longest, self._encoder = longest, encoder
+        self._longest, self.encoder = longest, encoder
         self.signature = encoder.signature if encoder else None
 
     @classmethod
@@ -128,8 +128,8 @@ class EncoderInputs:
         if isinstance(source.given, Encoded):
             return source.given
         if (encoded := source.encoded()) is None:
-            assert self._encoder is not None
-            encoded = self._encoded(self._encoder.run(source.given))
+            assert self.encoder is not None
+            encoded = self._encoded(self.encoder.run(source.given))
             source.length, source.encoded = encoded.length, weakref.ref(encoded)
         return encoded
 

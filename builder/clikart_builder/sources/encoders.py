@@ -12,6 +12,7 @@ from clikart_builder.model_files import read_json
 from clikart_builder.sources.exports import ENCODER, exported
 from clikart_builder.sources.find import Source
 from clikart_builder.sources.generation_config import start_tokens
+from clikart_trt.check.answers import EncoderInputs
 from clikart_trt.specs import DEFAULT_ENCODER_LEN, SpecError
 
 
@@ -45,3 +46,11 @@ def with_encoder(
     encoder = encoder_of(graph, signature, source.config, encoder_len=encoder_len, start=start)
     encoder = replace(encoder, samples=sample_inputs(encoder.signature, text))
     return replace(decoder, files=files, encoder=encoder, encoder_len=encoder.longest)
+
+
+def with_same_encoder(
+    decoder: Decoder, source: Source, encoder_len: int | None, samples: Sequence[EncoderInputs]
+) -> Decoder:
+    """With the `samples` of an earlier build, to compare the two."""
+    decoder = with_encoder(decoder, source, encoder_len)
+    return replace(decoder, encoder=decoder.encoder and replace(decoder.encoder, samples=samples))

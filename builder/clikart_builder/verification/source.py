@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clikart_builder.model_files import SourceError
-from clikart_builder.sources.encoders import with_encoder
+from clikart_builder.sources.encoders import with_same_encoder
 from clikart_builder.sources.find import resolve
 from clikart_builder.sources.quantize import quantized_source
 from clikart_builder.verification.compare import encoders_of, verify_bundle
@@ -49,11 +49,9 @@ def verify(
     kept = tuple(output for output in decoder.signature.further if output.name in further)
     decoder = replace(decoder, signature=replace(decoder.signature, further=kept))
     if opened.manifest.encoder:
-        decoder = with_encoder(decoder, model, opened.manifest.encoder_len)
-        if decoder.encoder:
-            decoder = replace(
-                decoder, encoder=replace(decoder.encoder, samples=encoders_of(opened))
-            )
+        decoder = with_same_encoder(
+            decoder, model, opened.manifest.encoder_len, encoders_of(opened)
+        )
     if decoder.signature != built or bool(decoder.encoder) != bool(opened.manifest.encoder):
         raise SourceError(
             f"{model.name} has other inputs or outputs than the model that {opened.path} was built "

@@ -17,8 +17,8 @@ def counted(family, **options):
     """A runtime, and a list that grows each time its encoder runs."""
     runtime, runs = Runtime.load(tiny.bundle(family), **options), []
     inputs = runtime.cache.encoder_inputs
-    run = inputs._encoder.run
-    inputs._encoder = inputs._encoder._replace(run=lambda given: runs.append(1) or run(given))
+    run = inputs.encoder.run
+    inputs.encoder = inputs.encoder._replace(run=lambda given: runs.append(1) or run(given))
     return runtime, runs
 
 
