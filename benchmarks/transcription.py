@@ -136,9 +136,8 @@ def main(argv: list[str] | None = None) -> None:
             times[name].append((watch.seconds, watch.now() - start - watch.seconds))
     best = {name: np.min(found, axis=0) for name, found in times.items()}
     lengths = sorted(map(len, outputs[peer]))
-    print(
-        f"{sum(lengths)} tokens, from {lengths[0]} to {lengths[-1]} a clip, on {runtime.backend_name}"
-    )
+    spread = f"from {lengths[0]} to {lengths[-1]} a clip"
+    print(f"{sum(lengths)} tokens, {spread}, on {runtime.backend_name}")
     print("| Runner | Encoder, s | Decoder, s | Decoder speed | Whole speed | Same transcripts |")
     print("|---|---|---|---|---|---|")
     for name, (encoder, decoder) in best.items():

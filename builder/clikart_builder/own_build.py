@@ -12,6 +12,7 @@ from clikart_builder.graph.files import write_model
 from clikart_builder.layouts.analysis import analyze
 from clikart_builder.layouts.profiles import without_added
 from clikart_builder.options import KV, BuildOptions
+from clikart_builder.sources.exports import ENCODER, exported
 from clikart_builder.sources.find import resolve
 from clikart_plugins.errors import ClikartError
 
@@ -51,6 +52,7 @@ def export(
 ) -> Path:
     """Writes `model` as an ONNX decoder, with its weights, settings and tokenizer beside it.
 
+    A checkpoint's encoder goes beside it, as `encoder.onnx`.
     `out` is a new or empty folder, and stays so if this raises. Returns the .onnx file.
     """
     folder = Path(out).expanduser().absolute()
@@ -68,6 +70,8 @@ def export(
                     for name in (name for name in _SETTINGS if (home / name).is_file()):
                         shutil.copyfile(home / name, staged / name)
                 write_model(graph, staged / _MODEL)
+                if source.checkpoint and source.config.get("is_encoder_decoder"):
+                    write_model(exported(source.name, source.checkpoint, ENCODER), staged / ENCODER)
                 _require_empty(folder, but=staged)
                 # The graph comes last, so a folder that has it is whole.
                 for path in sorted(staged.iterdir(), key=lambda path: path.name == _MODEL):

@@ -49,6 +49,12 @@ class EncoderInput:
     encoded: Callable[[], Encoded | None] = field(default=lambda: None)
     """The encoder's result, while some sequence holds it."""
 
+    @property
+    def tokens(self) -> int:
+        """How many the encoder reads, if it takes text."""
+        given = self.given
+        return 0 if isinstance(given, Encoded) or given.is_floating_point() else given.numel()
+
     @cached_property
     def digest(self) -> bytes:
         digest, given = sha256(), self.given

@@ -10,9 +10,16 @@ from clikart_trt.generation.prompts import Prompt, PromptEncoder
 
 
 def split_prompt(
-    prompt: Prompt, given: Mapping[str, Any] | None, inputs: EncoderInputs, prompts: PromptEncoder
+    prompt: Prompt,
+    given: Mapping[str, Any] | None,
+    inputs: EncoderInputs,
+    prompts: PromptEncoder,
+    longest: int,
 ) -> tuple[Prompt, EncoderInput | None]:
-    """The decoder's prompt, and the encoder's checked input. None for a model with no encoder."""
+    """The decoder's prompt, and the encoder's checked input. None for a model with no encoder.
+
+    `longest` is the most tokens of the decoder.
+    """
     own = inputs.signature
     if own is None and bool(given) != bool(inputs.inputs):
         raise RequestError("Encoder-decoders, and only they, need `encoder` inputs.", "prompt")
@@ -26,7 +33,7 @@ def split_prompt(
         given, prompt = {own.name: prompts.encode(prompt, own.vocab, own.shapes.max[-1])}, ""
     if own is not None and isinstance(prompt, str):
         # The tokenizer's own special tokens are for the encoder, or would end the text.
-        ids = prompts.encode_bare(prompt)
+        ids = prompts.encode_bare(prompt, longest)
         prompt = ids if own.start and own.start[0] in ids else [*own.start, *ids]
     try:
         source = inputs.checked(given)

@@ -128,7 +128,8 @@ class Engine:
         if self.vocabulary is None:
             defaults.pop("stop", None)
         params = params.with_defaults(defaults)
-        prompt, source = split_prompt(prompt, encoder, runtime.cache.encoder_inputs, self._prompts)
+        inputs = runtime.cache.encoder_inputs
+        prompt, source = split_prompt(prompt, encoder, inputs, self._prompts, self.max_length)
         mixed = has_embeddings(prompt)
         tokens = checked_tokens(prompt, runtime) if mixed else None
         ids, grammar, syntax = self._encode(prompt if tokens is None else tokens, params)

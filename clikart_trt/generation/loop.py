@@ -240,7 +240,7 @@ class Loop:
         """Comes after its last delta, or its caller's thread might leave without that."""
         caller = self._owners.pop(request)
         if (first := request.completions[0]).token_ids:
-            caller.counters.prompt_tokens += len(request.prompt)
+            caller.counters.prompt_tokens += request.prompt_tokens
             caller.counters.cached_tokens += first.cached_tokens
         del caller.requests[request]
         if not caller.requests:

@@ -88,6 +88,10 @@ class SamplingParams:
     """Samples of this prompt. They share its blocks."""
     logit_bias: Mapping[int, float] | None = None
     """By token id, from -100 to 100. It is added before the penalties."""
+    suppress_tokens: Sequence[int] | None = None
+    """Never generated. Ids past the vocabulary are ignored, as in transformers."""
+    begin_suppress_tokens: Sequence[int] | None = None
+    """Likewise, for the first token alone."""
     prompt_logprobs: int | None = None
     """As `logprobs`, for each token of the prompt but the first."""
 
@@ -147,6 +151,11 @@ class SamplingParams:
         return self.tool_choice not in ("auto", "none")
 
     def _check_bias(self) -> None:
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            if (tokens := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tokens := _as_tuple(tokens))
+                if not all(isinstance(t, Integral) and abs(int(t)) < 2**31 for t in tokens):
+                    raise RequestError(f"{name} must hold token ids.", name)
         bias = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(bias, Mapping) or not all(
             isinstance(token, Integral) and isinstance(value, Real) and abs(float(value)) <= 100

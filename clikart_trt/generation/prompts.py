@@ -102,9 +102,9 @@ class PromptEncoder:
             self._compilers[key] = GrammarCompiler(self._needed_vocabulary(), vocab, end_tokens)
         return self._compilers[key]
 
-    def encode_bare(self, text: str) -> list[int]:
+    def encode_bare(self, text: str, longest: float) -> list[int]:
         """With no token added."""
-        self._check_text(text, math.inf)
+        self._check_text(text, longest)
         encode = self._needed_vocabulary().tokenizer.encode if text else None
         return encode(text, add_special_tokens=False, verbose=False) if encode else []
 

@@ -93,6 +93,12 @@ class Request:
         return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
     @property
+    def prompt_tokens(self) -> int:
+        """With those of the text that an encoder reads."""
+        source = self.cache_options.get("encoder")
+        return len(self.prompt) + (source.tokens if source else 0)
+
+    @property
     def done(self) -> bool:
         return all(completion.finish_reason for completion in self.completions)
 

@@ -1,9 +1,10 @@
-"""Turns logit biases, minimum lengths and grammars into a step's inputs for the sampler."""
+"""Turns biases, suppressed tokens, minimum lengths and grammars into the sampler's inputs."""
 
 from __future__ import annotations
 
 import time
 from collections import defaultdict
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,22 +18,25 @@ if TYPE_CHECKING:
     from clikart_trt.generation.scheduler import Expected, Scheduler
 
 TOO_EARLY = -1e9
-"""The bias of a stop token before `min_tokens`. Finite, since a grammar may allow nothing else."""
+"""The bias of a stop token before `min_tokens`, and of a suppressed token. Finite, since a grammar
+may allow nothing else."""
 
 
 class Steering:
-    """Follows the running samples that have any of the three. The others cost it nothing."""
+    """Follows the running samples that have any of these. The others cost it nothing."""
 
     def __init__(self, scheduler: Scheduler, vocab: int) -> None:
         self._scheduler = scheduler
-        self._mask_bytes = -(-vocab // 8)
+        self._vocab, self._mask_bytes = vocab, -(-vocab // 8)
         self.samples: dict[int, Sample] = {}
         """By entry."""
         self.failures: list[tuple[Request, ClikartError]] = []
 
     def admit(self, entry: int, sample: Sample) -> None:
         self.samples.pop(entry, None)
-        if sample.constraint or sample.request.bias or sample.request.params.min_tokens:
+        params = sample.request.params
+        suppresses = params.suppress_tokens or params.begin_suppress_tokens
+        if sample.constraint or sample.request.bias or params.min_tokens or suppresses:
             self.samples[entry] = sample
 
     def waiting_for_masks(self) -> list[int]:
@@ -63,7 +67,12 @@ class Steering:
         parts: list[tuple[int, np.ndarray, np.ndarray]] = []
         for entry, own in rows.items():
             request = self.samples[entry].request
+            always, first = request.params.suppress_tokens, request.params.begin_suppress_tokens
             for row in own:
+                if always:
+                    parts.append((row, *_suppressed(always, self._vocab)))
+                if first and positions[row] == len(request.prompt):
+                    parts.append((row, *_suppressed(first, self._vocab)))
                 if request.bias:
                     parts.append((row, *request.bias))
                 if positions[row] < len(request.prompt) + (request.params.min_tokens or 0):
@@ -103,3 +112,9 @@ class Steering:
             return None
         bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
         return Masks(np.array(masked), bits[:, : self._mask_bytes])
+
+
+@lru_cache(maxsize=16)  # every request of a model has its list
+def _suppressed(tokens: tuple[int, ...], vocab: int) -> tuple[np.ndarray, np.ndarray]:
+    known = np.array([token for token in tokens if 0 <= token < vocab], np.int64)
+    return known, np.full(len(known), TOO_EARLY, np.float32)

@@ -61,7 +61,7 @@ class Reply:
         return [self._head | {"choices": [], "usage": self._usage()}] if wanted else []
 
     def _usage(self) -> Json:
-        prompt = sum(len(request.prompt) for request in self._first_choice)
+        prompt = sum(request.prompt_tokens for request in self._first_choice)
         cached = sum(request.completions[0].cached_tokens for request in self._first_choice)
         return {
             "prompt_tokens": prompt,

@@ -217,7 +217,7 @@ class ResponsesReply:
         if not self._output:
             yield from self._open("message")
         yield from self._close(status)
-        read, made = len(self._request.prompt), len(completion.token_ids)
+        read, made = self._request.prompt_tokens, len(completion.token_ids)
         cache = {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0}
         response = self._head | {
             "status": status,

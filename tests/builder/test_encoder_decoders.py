@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from clikart_builder import build, generate_kv_input_specs
+from clikart_builder import build, export, generate_kv_input_specs
 from clikart_builder.inspection import describe
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError, Runtime
@@ -42,6 +42,12 @@ def test_so_do_onnx_files_and_verify_finds_them_again():
     assert Bundle.open(bundle).manifest.layout == "paged"
     tiny.assert_ragged_steps_are_right(Runtime.load(bundle), "bart")
     assert verify(bundle).passed
+
+
+def test_an_export_holds_the_encoder_and_builds_again(tmp_path):
+    folder = export(tiny.checkpoint("whisper"), tmp_path / "export").parent
+    runtime = Runtime.load(tiny.bundle("whisper", folder, verify=False))
+    tiny.assert_ragged_steps_are_right(runtime, "whisper")
 
 
 def test_the_encoder_holds_none_of_the_decoder_but_its_projections():

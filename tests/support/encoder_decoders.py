@@ -78,7 +78,7 @@ def inputs(family, count):
 
 @torch.no_grad()
 def logits(family, given, tokens):
-    tensors = {name: torch.as_tensor(array) for name, array in given.items()}
+    tensors = {name: torch.as_tensor(np.array(array)) for name, array in given.items()}
     return model(family)(**tensors, decoder_input_ids=torch.tensor([tokens])).logits[0]
 
 

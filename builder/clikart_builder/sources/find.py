@@ -19,7 +19,11 @@ from clikart_builder.model_files import (
     read_json,
 )
 from clikart_builder.sources.exports import exported
-from clikart_builder.sources.generation_config import end_tokens, sampling_defaults
+from clikart_builder.sources.generation_config import (
+    encoder_decoder_settings,
+    end_tokens,
+    sampling_defaults,
+)
 from clikart_builder.sources.shards import weight_files
 from clikart_builder.sources.side_files import (
     ADAPTER_CONFIG,
@@ -213,6 +217,8 @@ def _from_path(
     eos_token_ids = end_tokens(
         name, (generation, genai.get("model"), settings("config.json"), config)
     )
+    if config.get("is_encoder_decoder"):
+        generation = encoder_decoder_settings(config, generation)
     defaults = sampling_defaults(name, generation)
     checkpoint = None
     if onnx is None:

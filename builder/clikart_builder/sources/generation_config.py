@@ -7,7 +7,8 @@ from clikart_builder.model_files import SourceError
 from clikart_trt.generation.params import RequestError, SamplingParams
 
 _SAME_NAME = "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty"
-_OUR_NAMES = {name: name for name in _SAME_NAME.split()}
+_SUPPRESSED = ("suppress_tokens", "begin_suppress_tokens")
+_OUR_NAMES = {name: name for name in (*_SAME_NAME.split(), *_SUPPRESSED)}
 _OUR_NAMES |= {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -41,6 +42,19 @@ def sampling_defaults(name: str, config: dict[str, Any]) -> dict[str, Any]:
     if config.get("do_sample") is False:
         defaults["temperature"] = 0.0
     return defaults
+
+
+def encoder_decoder_settings(config: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
+    """`generation`, with what transformers takes for an encoder-decoder where it is silent.
+
+    A transcript or a translation is not drawn at random, and older models have only a `config`.
+    """
+    settings = generation or {name: config.get(name) for name in (*_SUPPRESSED, "bad_words_ids")}
+    words = settings.get("bad_words_ids")
+    if isinstance(words, list) and isinstance(settings.get("suppress_tokens"), list | None):
+        single = [word[0] for word in words if isinstance(word, list) and len(word) == 1]
+        settings = settings | {"suppress_tokens": (settings.get("suppress_tokens") or []) + single}
+    return {"do_sample": False} | settings
 
 
 def start_tokens(name: str, config: dict[str, Any], generation: dict[str, Any]) -> list[int]:

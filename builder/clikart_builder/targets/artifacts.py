@@ -54,7 +54,8 @@ class ArtifactMaker:
         files = [f"{host.CPU}/{index:03}.onnx" for index in range(len(graphs))]
         with self.show.stage("Write the CPU graph", len(graphs)):
             write_models(graphs, [self.folder / file for file in files], SHARED_WEIGHTS)
-        tensors = (value.const_value for value in model.graph.initializers.values())
+        models = [model, encoder] if encoder else [model]
+        tensors = (value.const_value for m in models for value in m.graph.initializers.values())
         loaded = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         if encoder:
             write_model(widened_in_graph(encoder), self.folder / CPU_FILE)

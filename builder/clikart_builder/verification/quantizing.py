@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.decoder.oracle import encoder_samples
+from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.sources.encoders import with_same_encoder
 from clikart_builder.sources.quantize import QuantizedSource
 from clikart_builder.verification.oracles import oracle_for

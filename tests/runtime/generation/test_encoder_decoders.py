@@ -1,11 +1,16 @@
 """Generation with a bundle's own encoder, against transformers' greedy tokens."""
 
+import shutil
+import wave
+
 import numpy as np
 import pytest
+import torch
 
 from clikart_trt import ClikartError, Runtime, SamplingParams
 from clikart_trt.generation import Engine
 from clikart_trt.generation.params import RequestError
+from samples import encoder_decoder as sample
 from tests.support import encoder_decoders as tiny
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12)
@@ -117,3 +122,48 @@ MEL = np.zeros((1, 80, 100), np.float32)
 def test_a_wrong_input_is_refused_at_once(family, given, cause):
     with pytest.raises(RequestError, match=cause):
         Engine(Runtime.load(tiny.bundle(family))).request([tiny.START], encoder=given)
+
+
+def test_the_generation_config_s_tokens_are_suppressed_as_in_transformers(tmp_path):
+    from transformers import GenerationConfig
+
+    given = tiny.inputs("bart", 3)
+    free = [tiny.greedy("bart", one, [tiny.START, 9], 12) for one in given]
+    config = GenerationConfig(
+        suppress_tokens=[free[0][0], free[1][3], 50_000],
+        begin_suppress_tokens=[free[1][0], free[2][0]],
+        bad_words_ids=[[free[2][5]]],
+        decoder_start_token_id=tiny.START,
+        forced_bos_token_id=9,
+        eos_token_id=2,
+        pad_token_id=0,
+        max_new_tokens=13,
+    )
+    config.save_pretrained(shutil.copytree(tiny.checkpoint("bart"), tmp_path / "model"))
+    runtime = Runtime.load(tiny.bundle("bart", tmp_path / "model", verify=False))
+    prompts = [one["input_ids"][0].tolist() for one in given]
+    # With no temperature given, it is greedy, as transformers is.
+    done = runtime.generate(prompts, SamplingParams(max_tokens=12))
+    for completion, prompt, unsuppressed in zip(done, prompts, free, strict=True):
+        (expected,) = tiny.model("bart").generate(torch.tensor([prompt]), config).tolist()
+        assert completion.prompt_token_ids + completion.token_ids == expected
+        assert completion.token_ids != unsuppressed
+    lifted = SamplingParams(max_tokens=12, suppress_tokens=(), begin_suppress_tokens=())
+    assert [completion.token_ids for completion in runtime.generate(prompts, lifted)] == free
+
+
+def test_the_sample_transcribes_files(tmp_path):
+    from transformers import AutoFeatureExtractor
+
+    folder, paths, expected = tiny.checkpoint("whisper"), [], []
+    for pitch in (1, 8):
+        sound = (9000 * np.sin(np.arange(9000) * pitch / 9)).astype("<i2")
+        paths.append(str(tmp_path / f"{pitch}.wav"))
+        with wave.open(paths[-1], "wb") as file:
+            file.setparams((1, 2, 16_000, 0, "NONE", ""))
+            file.writeframes(sound)
+        mel = AutoFeatureExtractor.from_pretrained(folder)(sound / 32768, sampling_rate=16_000)
+        expected.append(tiny.greedy("whisper", mel, [tiny.START], 12))
+    done = sample.main([str(folder), *paths, "--max-tokens", "12", "--backend", "onnxruntime"])
+    assert [completion.token_ids for completion in done] == expected
+    assert expected[0] != expected[1]
