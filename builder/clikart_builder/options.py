@@ -40,6 +40,7 @@ class BuildOptions:
     piecewise: bool = False
     verify: bool = True
     follow: Follow | None = None
+    long_rope: bool = False
     encoder_len: int | None = None
     shape_values: ShapeValues | None = None
     outputs: Sequence[str] = ()

@@ -106,6 +106,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             ops=analysis.ops,
             encoder=encoder.signature if encoder else None,
             amended=analysis.amended,
+            long_rope=options.long_rope,
             mixes_tokens=calibration.mixes_tokens,
             kv_amax=calibration.kv_amax,
             fp8_rounding=calibration.fp8_rounding,

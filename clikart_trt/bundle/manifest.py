@@ -113,6 +113,8 @@ class Manifest:
     """Set if the bundle holds its decoder's encoder."""
     amended: bool = False
     """The ops follow `config.json` where the source graph does not."""
+    long_rope: bool = False
+    """LongRoPE's long factors apply at every position."""
     mixes_tokens: bool = False
     """Batching or padding would change this concat graph's results, so sequences run alone."""
     kv_amax: tuple[tuple[float, float], ...] = ()

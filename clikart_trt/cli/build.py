@@ -39,6 +39,7 @@ def build(
     ] = False,
     verify: Annotated[bool, typer.Option(help="Compare the bundle with the model.")] = True,
     follow: options.Follow = None,
+    long_rope: options.LongRope = False,
     encoder_len: options.EncoderLen = None,
     shape_value: Annotated[
         list[str] | None,
@@ -73,6 +74,7 @@ def build(
         piecewise=piecewise,
         verify=verify,
         follow=follow,
+        long_rope=long_rope,
         encoder_len=encoder_len,
         shape_values=shape_values or None,
         outputs=options.output_names(outputs),

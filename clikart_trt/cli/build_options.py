@@ -33,6 +33,9 @@ Follow = Annotated[
     Literal["graph", "config"] | None,
     typer.Option(help="Which to believe where the graph and config.json disagree."),
 ]
+LongRope = Annotated[
+    bool, typer.Option("--long-rope", help="Use LongRoPE's long factors at every position.")
+]
 EncoderLen = Annotated[
     int | None, typer.Option(metavar="N", help="An encoder-decoder's longest encoder input.")
 ]

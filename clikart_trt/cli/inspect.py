@@ -27,6 +27,7 @@ def inspect(
     max_tokens: options.MaxTokens = None,
     layout: options.LayoutOption = None,
     follow: options.Follow = None,
+    long_rope: options.LongRope = False,
     encoder_len: options.EncoderLen = None,
     outputs: options.Outputs = None,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -48,6 +49,7 @@ def inspect(
         max_tokens=max_tokens,
         layout=layout,
         follow=follow,
+        long_rope=long_rope or None,
         encoder_len=encoder_len,
         outputs=options.output_names(outputs) or None,
         trust_remote_code=trust_remote_code,
@@ -122,6 +124,8 @@ def _layers(facts: dict[str, Any]) -> Iterator[Sequence[Any]]:
     for index, layer in enumerate(each for each in facts["layers"] if "kv_heads" in each):
         features = [f"{name} {layer[name]:g}" for name in ("window", "softcap") if layer[name]]
         features += ["ALiBi"] * bool(layer["alibi_slopes"]) + ["sinks"] * bool(layer["sinks"])
+        features += [name for name in ("chunked", "latent") if layer[name]]
+        features += ["shared keys"] * (layer["kind"] == "shared_attention")
         sizes = layer["heads"], layer["kv_heads"], layer["head_dim"]
         alike[*sizes, f"{layer['scale']:.4g}", ", ".join(features) or "-"].append(index)
     for row, indices in alike.items():

@@ -106,7 +106,8 @@ def test_longrope_builds_only_up_to_its_switch(tmp_path):
     config = {"original_max_position_embeddings": 80}
     config["rope_parameters"] = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     model = tiny_model("phi3", **config)
-    assert "--past-len 79" in refusal(model, tmp_path, follow="graph")
+    message = refusal(model, tmp_path, follow="graph")
+    assert "--past-len 79" in message and "--long-rope" in message
     bundle = built(model, tmp_path, kv=KVSpecOptions(3, 79))
     assert_logits(bundle, transformers_logits("phi3", **config))
 

@@ -22,13 +22,27 @@ _SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS, "tie_word_
 _GQA = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 128}
 _GQA |= {"max_position_embeddings": 1024}
 _MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = {"kv_lora_rank": 40, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24}
+_LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "intermediate_size": 128}
+_LATENT |= {"first_k_dense_replace": 2}
 FAMILIES = {
     "bloom": {},  # ALiBi
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": 80, "index_n_heads": 2, "index_head_dim": 32},
     "gemma2": _GQA | _MIXED | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 4.0},
     "gemma3_text": _GQA | _MIXED | {"query_pre_attn_scalar": 32},
+    # The last two layers read the keys of the first two. Those without a window have heads of 512.
+    "gemma4_text": _GQA
+    | {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 512}
+    | {"sliding_window": 24, "layer_types": _MIXED["layer_types"] * 2}
+    | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 16},
     "gpt2": {"n_inner": 128},
     "gpt_neox": {"intermediate_size": 128},  # partial rotary
     "gpt_oss": _GQA | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},  # sinks
+    # Chunks and complex rotary, then a layer that scales each query by its position.
+    "llama4_text": _GQA
+    | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "floor_scale": 8, "attn_scale": 0.5}
+    | {"moe_layers": [], "intermediate_size_mlp": 128},
     "mistral": _GQA | {"sliding_window": 24},
 }
 """What sets each transformers `model_type` apart. Any other one gets Llama's settings."""

@@ -35,6 +35,8 @@ class Decoder:
     """Set if the bundle is to hold the encoder too."""
     encoder_len: int = DEFAULT_ENCODER_LEN
     """The most positions of an encoder's output."""
+    long_rope: bool = False
+    """Both graphs use LongRoPE's long factors at every position."""
 
 
 def load_decoder(path: str | Path, config: dict[str, Any] | None = None, **ends: Any) -> Decoder:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from clikart_builder.decoder.load import DENSE_POSITIONS, Decoder
+from clikart_builder.decoder.long_rope import with_long_rope
 from clikart_builder.graph.recurrent import is_recurrent
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
@@ -62,6 +63,8 @@ class Analysis:
 def analyze(source: Source, options: BuildOptions, text: Sequence[int] = ()) -> Analysis:
     """`text` is as for `with_encoder`."""
     decoder = source.decoder(follow_graph=options.follow == "graph", outputs=options.outputs)
+    if options.long_rope:
+        decoder = with_long_rope(decoder)
     decoder = with_encoder(decoder, source, options.encoder_len, text)
     try:
         return _analyze(source, decoder, options.layout or "paged", options)
@@ -102,7 +105,7 @@ def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOpt
         raise past_limit_error(f"The range reaches {longest:,} tokens, but {cause}.", table)
     if layout != "concat":
         packed = pack(decoder, longest)
-        ops = reconcile(packed.ops, source.config, longest, follow)
+        ops = reconcile(packed.ops, decoder, longest, follow)
         return Analysis(decoder, layout, packed.model, packed, ops, ranges, *profiles(ops))
     if follow == "config":
         raise ClikartError("`--follow config` changes attention, so it needs a packed layout.")
@@ -111,6 +114,6 @@ def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOpt
     except ClikartError:
         model = concat_graph(decoder, longest, pageable=False)
         return Analysis(decoder, layout, model, None, (), ranges, *profiles(()))
-    reconcile(packed.ops, source.config, longest, follow)  # It may have lost its window too.
+    reconcile(packed.ops, decoder, longest, follow)  # It may have lost its window too.
     model = concat_graph(decoder, longest, pageable=True)
     return Analysis(decoder, layout, model, packed, (), ranges, *profiles(()))

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from clikart_builder.decoder.load import Decoder
 from clikart_builder.layouts.survey import past_limit_error
 from clikart_builder.model_files import first_line
 from clikart_builder.options import Follow
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops import AnyOp, AttentionParams
+
+# Of transformers' layer types.
+_SLIDING = ("sliding_attention", "hybrid_sliding")
+_WITHOUT_KEYS = ("conv", "linear_attention", "mamba", "mlp", "moe")
 
 
 class Disagreement(ClikartError):
@@ -22,12 +27,14 @@ def declared_limit(config: dict[str, Any]) -> int | None:
 
 
 def reconcile(
-    ops: Sequence[AnyOp], config: dict[str, Any], max_seq_len: int, follow: Follow | None
+    ops: Sequence[AnyOp], decoder: Decoder, max_seq_len: int, follow: Follow | None
 ) -> tuple[AnyOp, ...]:
     """The ops to build: the graph's, or on request the config's. Unasked, they must agree."""
     if follow == "graph":
         return tuple(ops)
-    _check_rotary(config, max_seq_len)
+    config = decoder.config
+    if not decoder.long_rope:
+        _check_rotary(config, max_seq_len)
     layers = [op for op in ops if isinstance(op, AttentionParams) and op.causal]
     declared = list(layers)
     for index, window in enumerate(_windows(config, layers, max_seq_len)):
@@ -67,7 +74,11 @@ def _windows(
         if any(layer.window == window for layer in layers):
             return []
         kinds = _default_layer_types(config) or ["sliding_attention"] * len(layers)
-    return [window if kind == "sliding_attention" else None for kind in kinds[: len(layers)]]
+    pairs = zip((kind for kind in kinds if kind not in _WITHOUT_KEYS), layers, strict=False)
+    return [
+        window if kind in _SLIDING else layer.window if layer.chunked else None
+        for kind, layer in pairs
+    ]
 
 
 def _default_layer_types(config: dict[str, Any]) -> list[str] | None:

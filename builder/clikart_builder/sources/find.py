@@ -88,6 +88,7 @@ class Source:
     def fingerprint(self, decoder: Decoder, changes: Sequence[object] = ()) -> str:
         """`changes` describe all that the build does to the model beyond rounding it."""
         content = [self.checkpoint.digest] if self.checkpoint else []
+        content += ["long_rope"] * decoder.long_rope
         return digest_of(decoder.files, [*content, *changes])
 
     def end_tokens(self, tokenizer: Any) -> tuple[int, ...]:

@@ -73,6 +73,8 @@ def trace_symbolically(module: Traceable) -> ir.Model:
         value.const_value, value.name = None, name.removeprefix("model.")
         graph.inputs.append(value)
     program.optimize()
+    for value, name in zip(graph.outputs, module.output_shapes, strict=False):
+        value.name = name  # The optimizer may have put another in its place.
     return _finish(program.model, module)
 
 

@@ -14,7 +14,7 @@ from clikart_trt.bundle.manifest import Manifest
 
 def oracle_for(source: Source, decoder: Decoder, built: Analysis | Manifest) -> Reference:
     """The source, or for a bundle that follows `config.json`, the source amended likewise."""
-    if source.checkpoint is not None and not built.amended:
+    if source.checkpoint is not None and not (built.amended or decoder.long_rope):
         return TransformersOracle(source.checkpoint, decoder)
     if not built.amended:
         return Oracle(decoder)

@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from clikart_builder.decoder.long_rope import with_long_rope
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.encoders import with_same_encoder
 from clikart_builder.sources.find import resolve
@@ -45,6 +46,8 @@ def verify(
     built = opened.manifest.signature
     further = [output.name for output in built.further]
     decoder = model.decoder(outputs=further, embeddings=built.embedding_size > 0)
+    if opened.manifest.long_rope:
+        decoder = with_long_rope(decoder)
     # A bundle of format 1 keeps a single head.
     kept = tuple(output for output in decoder.signature.further if output.name in further)
     decoder = replace(decoder, signature=replace(decoder.signature, further=kept))

@@ -17,6 +17,10 @@ CASES = [
     (host.TENSORRT, "llama", "concat"),
     (host.RTX, "llama", "paged"),
     (host.RTX, "gemma2", "concat"),
+    (host.TENSORRT, "gemma4_text", "paged"),
+    (host.RTX, "gemma4_text", "paged"),
+    (host.TENSORRT, "deepseek_v3", "paged"),
+    (host.RTX, "llama4_text", "paged"),
 ]
 
 
@@ -50,7 +54,7 @@ def test_concat_decodes_replay_a_graph(tmp_path, on_double, monkeypatch, backend
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "family", "layout"), [CASES[0], CASES[2]])
+@pytest.mark.parametrize(("backend", "family", "layout"), [CASES[0], CASES[2], *CASES[-2:]])
 def test_on_the_double_with_real_kernels(tmp_path, monkeypatch, backend, family, layout):
     """Its dense layers run on the host, which no graph can capture."""
     double.install(monkeypatch, device="cuda")

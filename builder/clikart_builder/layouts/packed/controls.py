@@ -184,9 +184,14 @@ class _Controls:
             return NotPageable(
                 f"{describe(node) if node else value.name} depends on the step's size"
             )
-        return past_limit_error(
+        error = past_limit_error(
             f"The model changes how it treats all tokens once the batch's longest position passes "
             f"{kept}, as LongRoPE and dynamic rotary scaling do. In a packed batch, one long "
             "sequence would change its neighbours' logits.",
             kept,
+        )
+        if value.dtype != ir.DataType.BOOL:
+            return error
+        return ClikartError(
+            f"{error} Or pass `--long-rope`, for the long factors at every position."
         )
