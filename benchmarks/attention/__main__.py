@@ -13,7 +13,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from benchmarks.attention import report
 from benchmarks.attention.cases import full_cases, toy_cases
 from benchmarks.attention.measure import OURS, OURS_FP8, describe, measure, summary_of
-from benchmarks.attention.peers import PEERS
+from benchmarks.attention.peers import PEERS, WIDE_PEERS
 from benchmarks.attention.planner import planner_times
 from benchmarks.gpu_options import parse_options
 
@@ -73,7 +73,8 @@ def main() -> int:
     for case in cases:
         if time.monotonic() > deadline:
             break
-        contenders = [OURS, OURS_FP8] if case.key == "fp8" else [OURS, *options.peers]
+        others = {"fp8": [OURS_FP8], "wide_decode": WIDE_PEERS}.get(case.key, options.peers)
+        contenders = [OURS, *others]
         results = {
             part: {name: worker.measure(name, part) for name in contenders}
             for part in (case, *case.parts)

@@ -12,8 +12,10 @@ GOALS = {
     "fp8": 1.8,
     "prefill": 1.0,
     "mixed": 1.2,
+    "wide_decode": 0.9,
 }
 LLAMA_8B, LLAMA_1B, SMOLLM, GEMMA = (32, 8, 128), (32, 8, 64), (9, 3, 64), (8, 4, 256)
+GEMMA_4, DEEPSEEK_LITE, DEEPSEEK_V3 = (16, 2, 512), (16, 1, 576), (128, 1, 576)
 K = 1024
 
 
@@ -27,12 +29,14 @@ class Case:
     past: tuple[int, ...]
     new: tuple[int, ...]
     shared: tuple[tuple[range, int], ...] = ()
+    latent: bool = False
 
     @property
     def kv_bytes(self) -> int:
         """The 16-bit keys and values that the step must read, shared ones once."""
         repeats = sum((len(sequences) - 1) * keys for sequences, keys in self.shared)
-        return (sum(self.past) + sum(self.new) - repeats) * self.shape[1] * self.shape[2] * 4
+        row = self.shape[1] * self.shape[2] * (2 if self.latent else 4)
+        return (sum(self.past) + sum(self.new) - repeats) * row
 
     @property
     def parts(self) -> tuple["Case", ...]:
@@ -58,6 +62,11 @@ def decode(key, shape, batch, context, ragged=False) -> Case:
     past = ragged_lengths(batch, context) if ragged else (context - 1,) * batch
     name = f"{batch} x {context}{' ragged' * ragged}"
     return _case(key, shape, name, past, (1,) * batch)
+
+
+def wide_decode(shape, batch, context, latent=False) -> Case:
+    case = decode("wide_decode", shape, batch, context)
+    return replace(case, name=case.name + " latent" * latent, latent=latent)
 
 
 def shared_prefix(shape, groups, members, common, own) -> Case:
@@ -97,6 +106,7 @@ def full_cases() -> list[Case]:
     ]
     prompts = [(LLAMA_8B, 4 * K), (LLAMA_8B, K), (LLAMA_8B, 16 * K)]
     prompts += [(LLAMA_1B, 4 * K), (SMOLLM, 2 * K), (GEMMA, 4 * K)]
+    wide = (DEEPSEEK_LITE, GEMMA_4, DEEPSEEK_V3)
     by_goal = [
         [decode("decode_bandwidth", *case) for case in long],
         [decode("decode_short", *case) for case in short],
@@ -104,6 +114,7 @@ def full_cases() -> list[Case]:
         [decode("fp8", *case) for case in long[:4]],
         [prefill(*case) for case in prompts],
         [mixed(shape, 512, 63, 2 * K) for shape in (LLAMA_8B, LLAMA_1B, SMOLLM)],
+        [wide_decode(shape, 32, 8 * K, latent=shape != GEMMA_4) for shape in wide],
     ]
     return [case for turn in zip_longest(*by_goal) for case in turn if case]
 
@@ -117,4 +128,5 @@ def toy_cases() -> list[Case]:
         decode("fp8", shape, 2, 200),
         prefill(shape, 50),
         mixed(shape, 20, 3, 100),
+        wide_decode((5, 1, 576), 2, 100, latent=True),
     ]

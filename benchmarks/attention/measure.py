@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 
 from benchmarks.attention.cases import Case
-from benchmarks.attention.peers import PEERS
+from benchmarks.attention.peers import PEERS, WIDE_PEERS
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from tests.support.attention_problem import Problem, layer
 
@@ -36,7 +36,7 @@ def measure(contender: str, case: Case, device: str) -> dict:
     """`{"us": ...}`, or `{"error": ...}`. It raises only if the process is no longer usable."""
     try:
         problem, exact, allowed = _problem(case, contender == OURS_FP8, device)
-        step = PEERS.get(contender, _ours)(problem)
+        step = (PEERS | WIDE_PEERS).get(contender, _ours)(problem)
         wrong = (step(0).reshape(exact.shape) - exact).abs().max().item()
     except Exception as error:
         if device == "cuda":
@@ -60,7 +60,7 @@ def _problem(case: Case, fp8: bool, device: str):
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         copies = -(-3 * l2_bytes // (case.kv_bytes // (1 + fp8)))
     problem = Problem(
-        layer(*case.shape),
+        layer(*case.shape, latent=case.latent),
         case.past,
         case.new,
         dtype=torch.bfloat16,

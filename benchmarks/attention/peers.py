@@ -212,6 +212,27 @@ def flashinfer_paged(problem):
     )
 
 
+def folded_sdpa(problem):
+    """For decodes of one length: a KV head's query heads pass for one head's tokens."""
+    batch, length, params = len(problem.lengths), int(problem.lengths[0]), problem.params
+    k, v = problem.keys_and_values()
+    new = (problem.k, problem.v)
+    if params.latent:
+        k, new = torch.cat((k, v), -1), (torch.cat(new, -1),)
+    held = torch.stack([k] if params.latent else [k, v]).unflatten(1, (batch, length))
+    copies, new = [held.clone() for _ in problem.pools], torch.stack(new)
+    q = problem.q.unflatten(1, (params.kv_heads, -1))
+
+    def step(copy):
+        copies[copy][:, :, -1] = new
+        rows = copies[copy].transpose(2, 3)
+        return scaled_dot_product_attention(q, rows[0], rows[-1], scale=params.scale)
+
+    return step
+
+
+WIDE_PEERS = {"folded-sdpa": folded_sdpa}
+"""For heads above 256 and for latents, which the others do not take."""
 PEERS = {
     "cudnn-sdpa": partial(sdpa, backend=SDPBackend.CUDNN_ATTENTION),
     "cudnn-paged": cudnn_paged,

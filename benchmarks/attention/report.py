@@ -26,7 +26,7 @@ def make_row(case: Case, results: dict[Case, dict[str, dict]], copy_bandwidth: f
         "best_peer": peer,
         "against_best_peer": _ratio(theirs, ours),
     }
-    if case.key == "decode_bandwidth":
+    if case.key in ("decode_bandwidth", "wide_decode"):
         row["ratio"] = _ratio(1e6 * case.kv_bytes / copy_bandwidth, ours)
     elif case.key == "fp8":
         row["ratio"] = _ratio(ours, found[OURS_FP8].get("us"))

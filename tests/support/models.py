@@ -67,6 +67,8 @@ def tiny_checkpoint(family="llama", **config):
             for name, weight in model.named_parameters():
                 if weight.ndim > 1 or name.endswith("sinks"):
                     weight.normal_(std=0.12 if weight.ndim > 1 else 2.0)
+                elif family == "gemma4_text" and name.endswith("q_norm.weight"):
+                    weight.fill_(2 * len(weight) ** -0.5)  # Its scores have no other scale.
         model.save_pretrained(folder)
         _byte_tokenizer().save_pretrained(folder)
 

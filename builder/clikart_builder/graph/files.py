@@ -44,6 +44,13 @@ def read_model(path: Path) -> tuple[ir.Model, list[Path]]:
 def flatten(model: ir.Model) -> None:
     """Inlines functions, and makes every Constant node an initializer."""
     ir.passes.common.InlinePass()(model)
+    for graph in model.graphs():  # One that is a graph's output would be left as it is.
+        for index, value in enumerate(graph.outputs):
+            if (node := value.producer()) is not None and node.op_type == "Constant":
+                graph.append(copy := ir.node("Identity", [value]))
+                graph.outputs[index] = output = copy.outputs[0]
+                output.name, value.name = value.name, f"{value.name}_constant"
+                output.type, output.shape = value.type, value.shape
     ir.passes.common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 

@@ -38,6 +38,13 @@ def test_decode_is_one_launch_that_reads_little_more_than_it_must(past, window, 
     assert needed <= counts.bytes_read <= 1.05 * needed
 
 
+def test_decode_reads_a_latent_once_as_key_and_value():
+    problem = Problem(layer(5, 1, 576, latent=True), [4000], [1])
+    counts = count(problem, target=TARGETS[90]._replace(multiprocessors=2))
+    assert counts.launches == 1
+    assert counts.bytes_read <= 1.05 * 4001 * 576 * 2
+
+
 def test_a_shared_prefix_is_read_once_for_its_group():
     """The benchmark's case with one KV head of 64, and a quarter of the keys."""
     step = (layer(4, 1, 64), [2048 + 63] * 64, [1] * 64)
