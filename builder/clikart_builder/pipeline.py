@@ -108,6 +108,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             amended=analysis.amended,
             long_rope=options.long_rope,
             mixes_tokens=calibration.mixes_tokens,
+            first_routed=analysis.first_routed,
             kv_amax=calibration.kv_amax,
             fp8_rounding=calibration.fp8_rounding,
             probe=probe.FILE,

@@ -41,6 +41,8 @@ class Rounding:
     largest: float
     typical: float
     """The upper quartile."""
+    tipped: float = 0.0
+    """The share of the tokens that a router tipped over, which `largest` leaves out."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +119,8 @@ class Manifest:
     """LongRoPE's long factors apply at every position."""
     mixes_tokens: bool = False
     """Batching or padding would change this concat graph's results, so sequences run alone."""
+    first_routed: int | None = None
+    """The first layer whose keys come after a router. None if the model has no router."""
     kv_amax: tuple[tuple[float, float], ...] = ()
     """Each layer's largest measured |key| and |value|, from which FP8 scales come."""
     fp8_rounding: Rounding | None = None

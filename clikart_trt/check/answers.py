@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 BANNED = 1e4
+FEWEST_ROWS = 4
+"""Of a case that is judged by itself. With fewer, one token would decide."""
 Sequences = Sequence[Sequence[int]]
 """Token ids, or numbers for which `stand_ins` has embeddings."""
 EncoderInputs = Mapping[str, np.ndarray]

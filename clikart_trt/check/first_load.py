@@ -16,7 +16,7 @@ import clikart_plugins
 from clikart_plugins.cuda import diskcache
 from clikart_plugins.errors import ClikartError
 from clikart_trt.backends import host
-from clikart_trt.check import answers
+from clikart_trt.check import answers, routers
 from clikart_trt.check.probe import Probe, thinned
 from clikart_trt.check.schedule import Round, rows_by_case, schedule
 from clikart_trt.check.tolerance import tolerance_for
@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from clikart_trt.bundle import Bundle
     from clikart_trt.bundle.manifest import Manifest
     from clikart_trt.cache import Cache
-
-FEWEST_ROWS = 4
-"""Of a case that is judged by itself. With fewer, one token would decide."""
 
 
 class CheckError(ClikartError):
@@ -55,9 +52,13 @@ def check_once(
             )
         errors = answers.token_errors(got, expected)
         cases = [
-            rows for rows in rows_by_case(rounds, manifest).values() if len(rows) >= FEWEST_ROWS
+            rows
+            for rows in rows_by_case(rounds, manifest).values()
+            if len(rows) >= answers.FEWEST_ROWS
         ]
         error = max(map(answers.typical, [errors, *(errors[rows] for rows in cases)]))
+        if manifest.first_routed is not None:
+            error = max(c.error for c in routers.judge(manifest, rounds, got, expected, tolerance))
         if error > tolerance.typical or not np.isfinite(errors).all():
             _, layer = answers.first_divergence(got, expected, tolerance.keys)
             replay = " It differs only when CUDA graphs are replayed." if replayed else ""

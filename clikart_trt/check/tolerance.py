@@ -24,6 +24,9 @@ class Tolerance(NamedTuple):
     typical: float
     """For the upper quartile of the tokens' errors."""
     keys: float
+    tipped: float = 0.0
+    """The share of the tokens that a router tipped over at build."""
+    cache_eps: float = 0.0
 
 
 def tolerance_for(manifest: Manifest, backend: str, cache: torch.dtype) -> Tolerance:
@@ -37,4 +40,5 @@ def tolerance_for(manifest: Manifest, backend: str, cache: torch.dtype) -> Toler
     share = coarser * eps / torch.finfo(torch.float8_e4m3fn).eps
     largest = max(least, MARGIN * (dense.largest + share * fp8.largest))
     typical = max(least, MARGIN * (dense.typical + share * fp8.typical))
-    return Tolerance(dtype, largest, typical, max(largest, 2 * eps))
+    tipped = max(dense.tipped, coarser * fp8.tipped)
+    return Tolerance(dtype, largest, typical, max(largest, 2 * eps), tipped, eps)

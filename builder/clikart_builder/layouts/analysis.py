@@ -9,6 +9,7 @@ import onnx_ir as ir
 from clikart_builder.decoder.load import DENSE_POSITIONS, Decoder
 from clikart_builder.decoder.long_rope import with_long_rope
 from clikart_builder.graph.recurrent import is_recurrent
+from clikart_builder.decoder.routers import first_routed
 from clikart_builder.layouts.concat import concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
 from clikart_builder.layouts.packed.match import ReadWeights
@@ -54,6 +55,10 @@ class Analysis:
     def weights(self) -> Mapping[int, ReadWeights]:
         """Those that the ops own."""
         return self.packed.weights if self.packed and self.ops else {}
+
+    @property
+    def first_routed(self) -> int | None:
+        return first_routed(self.decoder)
 
     @property
     def amended(self) -> bool:

@@ -33,7 +33,8 @@ from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.manifest import Rounding
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.cache.snapshot import FP8, fp8_scale
-from clikart_trt.check.answers import Answer, Sequences, all_logits
+from clikart_trt.check.answers import Answer, Sequences, all_logits, token_errors
+from clikart_trt.check.routers import routed_errors
 from clikart_trt.check.stand_ins import embedding_feeds
 
 _AGREEMENT = 1e-3
@@ -57,11 +58,12 @@ def calibrate(analysis: Analysis, tokens: Sequences, expected: Sequence[Answer])
     decoder, packed, longest = analysis.decoder, analysis.packed, analysis.limits.max_seq_len
     if analysis.layout == "concat" or packed is None:
         return _calibrate_concat(analysis, tokens, expected)
+    routed = analysis.first_routed is not None
     if analysis.amended:  # Then `expected` come from this very graph, and prove nothing of it.
-        _compare(PackedRun(packed).run(tokens[-1:]), Oracle(decoder).run(tokens[-1:]))
+        _compare(PackedRun(packed).run(tokens[-1:]), Oracle(decoder).run(tokens[-1:]), routed)
     run = _CheckedRun(replace(packed, ops=analysis.ops), longest)
     *answers, with_fp8 = run.run([*tokens, tokens[0]])
-    _compare(answers, expected)
+    _compare(answers, expected, routed)
     kv_amax = tuple(
         (max(_largest(a.keys[i]) for a in answers), max(_largest(a.values[i]) for a in answers))
         for i in range(len(with_fp8.keys))
@@ -71,7 +73,7 @@ def calibrate(analysis: Analysis, tokens: Sequences, expected: Sequence[Answer])
         kv_amax += ((_largest(keys), _largest(values)),)
         (query,) = analysis.ops[index].tensor_names(index, ["q"])  # The keys take its type.
         run.ranges[query] = max(run.ranges.get(query, 0.0), *kv_amax[-1])
-    return Calibration(run.ranges, kv_amax, rounding_of([with_fp8], answers[:1]))
+    return Calibration(run.ranges, kv_amax, rounding_of([with_fp8], answers[:1], routed))
 
 
 def _calibrate_concat(
@@ -84,7 +86,7 @@ def _calibrate_concat(
     ids = np.resize(tokens, (_fixed(batch, 1), _fixed(new, len(tokens))))
     few = ids[:, : _fixed(new, 2)]
     first = expected[0].at(slice(8))
-    _compare(Oracle(decoder, model).run([tokens[:8]]), [first])
+    _compare(Oracle(decoder, model).run([tokens[:8]]), [first], analysis.first_routed is not None)
 
     model = tidy(model)
     inputs = {value.name: value for value in model.graph.inputs}
@@ -222,10 +224,16 @@ def peaks_around(
     return peaks
 
 
-def _compare(ours: Sequence[Answer], source: Sequence[Answer]) -> None:
+def _compare(ours: Sequence[Answer], source: Sequence[Answer], routed: bool) -> None:
     if np.isnan(all_logits(source)).any() or np.isposinf(all_logits(source)).any():
         raise ClikartError("The source model's own logits are not finite.")
-    if (error := rounding_of(ours, source).largest) > _AGREEMENT:
+    # Even float32 tips a router now and then.
+    error = (
+        routed_errors(ours, source).untipped(slice(None))
+        if routed
+        else token_errors(ours, source).max()
+    )
+    if error > _AGREEMENT:
         raise ClikartError(
             f"The rewritten graph's logits differ from the source model's by {error:.2g} of the "
             "largest, so nothing was built. Please report the model."

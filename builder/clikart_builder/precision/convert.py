@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from clikart_builder.decoder.routers import router_products
 from clikart_builder.graph.edit import (
     FLOAT,
     MOVERS,
@@ -83,10 +84,11 @@ def convert(
     if dtype == "float32" and not calls:
         return Converted(model, dtype, dtype)
 
+    routers = router_products(graph)
     products = {
         node: choose([*reads(node), *node.outputs], f"The range of {describe(node)}")
         for node in graph
-        if dtype != "float32" and is_narrowed(node, data)
+        if dtype != "float32" and is_narrowed(node, data) and node not in routers
     }
     narrower = _Narrower()
     for value in graph.inputs:

@@ -16,6 +16,8 @@ from clikart_builder.precision.rounding import with_rounding
 from clikart_plugins.errors import ClikartError
 from clikart_trt.bundle.manifest import Rounding
 from clikart_trt.check.answers import Answer, Sequences, token_errors, typical
+from clikart_trt.check.routers import routed_errors
+from clikart_trt.check.tolerance import LEAST, MARGIN
 
 MOST_ROUNDING = 0.2
 """Of the largest logit, for a typical token. In bfloat16, SmolLM2-135M's is about 0.01."""
@@ -34,9 +36,14 @@ class _RoundedRun(PackedRun):
         return value.to(self._dtype).float()
 
 
-def rounding_of(got: Sequence[Answer], expected: Sequence[Answer]) -> Rounding:
-    errors = token_errors(got, expected)
-    return Rounding(largest=float(errors.max()), typical=typical(errors))
+def rounding_of(got: Sequence[Answer], expected: Sequence[Answer], routed: bool) -> Rounding:
+    if not routed:
+        errors = token_errors(got, expected)
+        return Rounding(largest=float(errors.max()), typical=typical(errors))
+    errors = routed_errors(got, expected).tokens
+    tipped = np.isfinite(errors) & (errors > max(MARGIN * typical(errors), LEAST["float32"]))
+    largest = float(errors[~tipped].max())
+    return Rounding(largest=largest, typical=typical(errors), tipped=float(tipped.mean()))
 
 
 def measure_rounding(
@@ -60,7 +67,7 @@ def measure_rounding(
         if analysis.layout == "concat"
         else _RoundedRun(Packed(model, analysis.ops, analysis.weights, decoder), converted)
     )
-    rounding = rounding_of(run.run(tokens), exact)
+    rounding = rounding_of(run.run(tokens), exact, analysis.first_routed is not None)
     most = MOST_QUANTIZING if activations else MOST_ROUNDING
     if rounding.typical > most or not np.isfinite(rounding.largest):
         wider = {"float16": "--dtype bfloat16", "bfloat16": "--dtype float32"}

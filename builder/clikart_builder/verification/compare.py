@@ -13,6 +13,7 @@ from clikart_builder.meter import advance
 from clikart_builder.verification.report import Comparison, Report
 from clikart_plugins.errors import ClikartError
 from clikart_trt.backends import host
+from clikart_trt.check import routers
 from clikart_trt.check.answers import (
     Answer,
     EncoderInputs,
@@ -28,7 +29,7 @@ from clikart_trt.check.answers import (
 from clikart_trt.check.probe import Probe
 from clikart_trt.check.schedule import Round, rows_by_case, schedule, unreached_windows
 from clikart_trt.check.stand_ins import number_count, with_embeddings
-from clikart_trt.check.tolerance import tolerance_for
+from clikart_trt.check.tolerance import Tolerance, tolerance_for
 from clikart_trt.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -92,6 +93,12 @@ def compare(
         f"No sequence passed the window of {window:,} tokens. `clikart-trt verify` goes that far."
         for window in unreached_windows(rounds, manifest)
     ]
+    if manifest.first_routed is not None:
+        comparisons = _compare_routed(manifest, rounds, got, expected, tolerance)
+        notes.append(
+            "The model has routers, which rounding can tip over. The errors leave out as many "
+            "tokens as that explains."
+        )
     layer = None
     if not all(comparison.passed for comparison in comparisons):
         layer, cause = first_divergence(got, expected, tolerance.keys)
@@ -110,6 +117,23 @@ def encoders_of(bundle: Bundle) -> Sequence[EncoderInputs]:
     if manifest.encoder is None or manifest.probe is None:
         return [encoder_noise(manifest.signature)]
     return Probe.read(bundle.file(manifest.probe)).encoders
+
+
+def _compare_routed(
+    manifest: Manifest,
+    rounds: list[Round],
+    got: list[Answer],
+    expected: list[Answer],
+    tolerance: Tolerance,
+) -> list[Comparison]:
+    theirs, most = all_logits(expected), tolerance.typical
+    same, scale = all_logits(got).argmax(axis=1) == theirs.argmax(axis=1), scale_of(theirs)
+    return [
+        Comparison(
+            name, tokens, error * scale, most * scale, float(same[rows].mean()), error <= most
+        )
+        for name, rows, tokens, error in routers.judge(manifest, rounds, got, expected, tolerance)
+    ]
 
 
 def _compare_logits(

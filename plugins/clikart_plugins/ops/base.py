@@ -53,8 +53,6 @@ class Op:
     """The inputs that become its state's keys and values."""
     attributes: ClassVar[dict[str, str]]
     """The fields that a plan stores, each as "int32" or "float32"."""
-    routed: ClassVar[bool] = False
-    """Whether a router chooses what it computes, so that rounding can tip a token's result over."""
 
     @classmethod
     def output_shapes(

@@ -95,7 +95,6 @@ class ExpertsParams(Op):
     outputs: ClassVar = ("out",)
     """`[T, top_k, width]`."""
     attributes: ClassVar = dict.fromkeys(("experts", "top_k", "width"), "int32")
-    routed: ClassVar = True
 
     @classmethod
     def output_shapes(
