@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from clikart_builder.decoder.load import Decoder
+from clikart_builder.decoder.lowering.experts import lacks_cpu_kernel
 from clikart_builder.graph.edit import tidy
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_trt.bundle.feeds import control_feeds
@@ -34,6 +35,7 @@ class Oracle:
         # onnxruntime has no CPU kernel for a GroupQueryAttention that also normalizes q and k.
         nodes = decoder.original.graph
         on_cpu = not any(n.op_type == "GroupQueryAttention" and any(n.inputs[14:16]) for n in nodes)
+        on_cpu = on_cpu and not any(map(lacks_cpu_kernel, nodes))
         model = tidy(model or (decoder.original if on_cpu else decoder.model))
         for node in model.graph:
             # These trade accuracy for speed, and keep only a window of the cache.

@@ -85,7 +85,7 @@ def _weight(node: ir.Node) -> None:
         codes = derived(lambda: _quantized(first, floats.numpy()), _type_of(first), floats.shape)
     if codes is None:
         return
-    if len(codes.shape) == 2 and codes.dtype in _ELEMENTS:
+    if len(codes.shape) in (2, 3) and codes.dtype in _ELEMENTS:
         axis, block = attribute(node, "axis", 1), attribute(node, "block_size")
         weight = _described(codes, scales, _constant(node, 2), axis, block)
         tensor = _as_read(changed(weight, activations=_activations(node.outputs[0])), node)
@@ -99,7 +99,7 @@ def _weight(node: ir.Node) -> None:
 
 def _as_read(weight: Quantized, node: ir.Node) -> ir.TensorProtocol:
     readers = node.outputs[0].consumers()
-    if any(n.op_type in ("MatMul", "Gemm") and not attribute(n, "transB") for n in readers):
+    if any(n.op_type in ("MatMul", "Gemm", "GroupedMatMul") and not attribute(n, "transB") for n in readers):
         return Dequantized(weight.swapped(), transposed=True)
     return Dequantized(weight)
 
@@ -111,12 +111,18 @@ def _described(
     axis: int,
     size: int | None = None,
 ) -> Quantized:
-    """A matrix as it is stored."""
+    """A matrix, or one for each expert, as it is stored."""
     (element, middle), shape = _ELEMENTS[codes.dtype], tuple(codes.shape.numpy())
     block = list(shape)
     if scales.size > 1:
-        block = [1, 1] if size else block
+        block = [1] * len(shape) if size else block
         block[axis] = size or 1
+
+    grid = [-(-length // step) for length, step in zip(shape, block, strict=True)]
+
+    def by_block(array: np.ndarray) -> np.ndarray:
+        """Experts that share their scales each get them."""
+        return array.reshape(grid).repeat(block[0] if shape[2:] else 1, axis=0)[: shape[0]]
 
     def read() -> np.ndarray:
         if "int" in element:
@@ -124,18 +130,18 @@ def _described(
         return codes.numpy().view(np.uint8)
 
     def points() -> np.ndarray:
-        found = 0 if zeros is None else zeros.numpy().astype(np.float32).reshape(weight.grid)
-        return np.zeros(weight.grid, np.float32) + found - middle
+        found = 0 if zeros is None else by_block(zeros.numpy().astype(np.float32))
+        return by_block(np.zeros(grid, np.float32)) + found - middle
 
     weight = Quantized(
         element=element,
         shape=shape,
-        block=(block[0], block[1]),
+        block=(block[-2], block[-1]),
         codes=read,
-        scales=lambda: scales.numpy().reshape(weight.grid),
+        scales=lambda: by_block(scales.numpy()),
         scale_type=(scales.stored if isinstance(scales, Retyped) else scales).dtype,
     )
-    if scales.size != np.prod(weight.grid):
+    if scales.size != np.prod(grid):
         raise ClikartError(
             f"The model has a quantized weight {list(shape)} whose scales, of shape "
             f"{list(scales.shape.numpy())}, do not fit it. Quantize it again."

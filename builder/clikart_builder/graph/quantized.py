@@ -93,15 +93,15 @@ class Quantized:
         return pack_nibbles(codes) if ELEMENTS[self.element].bitwidth == 4 else codes
 
     def swapped(self) -> "Quantized":
-        """A matrix with no `order` or `input_factors`, with its outputs taken for its inputs."""
+        """A weight with no `order` or `input_factors`, with its outputs taken for its inputs."""
         zeros = self.zeros
         return replace(
             self,
-            shape=self.shape[::-1],
+            shape=(*self.shape[:-2], *self.shape[:-3:-1]),
             block=self.block[::-1],
             codes=lambda: transpose(self.codes()),
-            scales=lambda: self.scales().T,
-            zeros=(lambda: zeros().T) if zeros else None,
+            scales=lambda: self.scales().mT,
+            zeros=(lambda: zeros().mT) if zeros else None,
         )
 
     def dequantize(self) -> np.ndarray:

@@ -56,5 +56,16 @@ def readers(graph: ir.Graph) -> Iterator[Reader]:
             yield Reader(node, value, transposed)
 
 
+def expert_readers(graph: ir.Graph) -> Iterator[Reader]:
+    """The products with matrices that are gathered from one for each expert."""
+    for node in list(graph):
+        for slot in (0, 1) if node.op_type == "MatMul" else ():
+            gather = operand(node, slot).producer()
+            if gather and gather.op_type == "Gather" and attribute(gather, "axis", 0) == 0:
+                value = operand(gather, 0)
+                if value.const_value is not None and len(value.const_value.shape) == 3:
+                    yield Reader(node, value, transposed=slot == 1)
+
+
 def quantized_weights(model: ir.Model) -> list[Quantized]:
     return [weight for reader in readers(model.graph) if (weight := reader.quantized)]

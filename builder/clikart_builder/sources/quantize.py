@@ -18,7 +18,7 @@ import torch
 from clikart_builder.decoder.load import Decoder
 from clikart_builder.graph.edit import PRODUCTS, follow, tidy
 from clikart_builder.graph.quantized import Dequantized, Element
-from clikart_builder.graph.readers import Reader, readers
+from clikart_builder.graph.readers import Reader, expert_readers, readers
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.find import Source
 from clikart_builder.sources.quantized.module import QuantizedWeight
@@ -87,17 +87,25 @@ def _matrices(checkpoint: Checkpoint) -> dict[str, bool]:
     for prefix, module in checkpoint.model.named_modules():
         is_linear = isinstance(module, torch.nn.Linear | Conv1D) and module is not head
         for name, parameter in module.named_parameters(prefix, recurse=False):
-            stacked = parameter.ndim == 3 and "experts" in name
+            stacked = parameter.ndim == 3 and ("experts" in name or hasattr(module, "num_experts"))
             if not (stacked or (is_linear and parameter.ndim == 2)) or _ROUTERS.search(name):
                 continue
             if name in checkpoint.weights and min(parameter.shape[-2:]) >= _SMALLEST:
-                found[name] = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+                found[name] = isinstance(module, Conv1D) or _inputs_first(module)
     return found
+
+
+def _inputs_first(experts: Any) -> bool:
+    """Experts outside transformers' interface, such as Llama 4's, show it by their shapes."""
+    if hasattr(experts, "is_transposed") or not hasattr(experts, "gate_up_proj"):
+        return getattr(experts, "is_transposed", False)
+    return experts.gate_up_proj.shape[2] == 2 * experts.down_proj.shape[1]
 
 
 def _quantized_graphs(name: str, decoder: Decoder, quantizer: Quantizer) -> Decoder:
     """The file's own graph and the lowered one share their weights, and get the same new ones."""
     found, original = list(readers(decoder.model.graph)), decoder.original.graph
+    found += expert_readers(decoder.model.graph)
     shared = {id(value.const_value) for value in original.initializers.values()}
     shared -= {id(reader.value.const_value) for reader in found if _stays(reader)}
     chosen = {id(r.value.const_value): r for r in found if id(r.value.const_value) in shared}
@@ -121,8 +129,11 @@ def _quantized_graphs(name: str, decoder: Decoder, quantizer: Quantizer) -> Deco
 def _stays(reader: Reader) -> bool:
     """An embedding, a gate, a head, which no product follows, or a router, which TopK does."""
     assert reader.value.const_value is not None
-    if reader.is_lookup or min(reader.value.const_value.shape.numpy()) < _SMALLEST:
+    shape = reader.value.const_value.shape.numpy()
+    if reader.is_lookup or min(shape[-2:]) < _SMALLEST:
         return True
+    if len(shape) == 3:
+        return False
     uses = follow(reader.node.outputs[0], lambda node: node.op_type not in PRODUCTS)
     ends = (node.op_type for node, _ in uses if node.op_type in PRODUCTS | {"TopK"})
     return next(ends, "TopK") == "TopK"

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from clikart_builder.decoder.lowering.call import Call
 from clikart_builder.decoder.lowering.dense import add_optional
-from clikart_builder.graph.edit import constant, make_node, op
-from clikart_builder.graph.quantized import Dequantized, Quantized, unpack
+from clikart_builder.graph.edit import attribute, constant, make_node, op
+from clikart_builder.graph.quantized import Dequantized, Quantized, signed, unpack
 
 _FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
     "identity": lambda x: x,
@@ -21,6 +21,22 @@ _FUNCTIONS: dict[str, Callable[[ir.Value], ir.Value]] = {
     "geglu": lambda x: op.Gelu(x, approximate="tanh"),
     "silu": lambda x: op.Mul(x, op.Sigmoid(x)),
 }
+
+
+def lacks_cpu_kernel(node: ir.Node) -> bool:
+    """Whether onnxruntime's CPU refuses the node, or does not compute it in float32."""
+    if node.op_type not in ("MoE", "QMoE"):
+        return node.op_type == "GroupedMatMul"
+    kind, quantized = attribute(node, "activation_type", "relu"), node.op_type == "QMoE"
+    return (
+        any(node.inputs[8:9] if quantized else node.inputs[6:7])
+        or kind in ("relu2", "geglu")
+        or (kind == "swiglu" and attribute(node, "swiglu_fusion") != 1)
+        or (quantized and kind != "swiglu")
+        or bool(attribute(node, "swiglu_limit_after_activation"))
+        or attribute(node, "quant_type", "int") != "int"
+        or (attribute(node, "expert_weight_bits") == 8 and attribute(node, "block_size", 0) > 0)
+    )
 
 
 def gathered_product(
@@ -121,22 +137,22 @@ def _quantized(call: Call, index: int) -> Quantized:
             scales=scales.numpy,
             scale_type=scale_type,
         )
-    columns, middle = row_bytes * 8 // bits, 1 << (bits - 1)
+    columns = row_bytes * 8 // bits
     blocks = scales.size // (experts * rows)
     zeros = call.weight(11 + index) if call.optional(11 + index) else None
 
-    def signed(tensor: ir.TensorProtocol, count: int) -> np.ndarray:
-        return (unpack(tensor.numpy(), bits)[..., :count] - np.uint8(middle)).view(np.int8)
+    def numbers(tensor: ir.TensorProtocol, count: int) -> np.ndarray:
+        return signed(unpack(tensor.numpy(), bits)[..., :count], bits)
 
     def points(tensor: ir.TensorProtocol) -> np.ndarray:
         """Those of whole rows are packed along the rows."""
-        return signed(tensor, rows if len(tensor.shape) == 2 else blocks).reshape(experts, rows, -1)
+        return numbers(tensor, rows if len(tensor.shape) == 2 else blocks).reshape(experts, rows, -1)
 
     return Quantized(
         element="int8" if bits == 8 else "int4",
         shape=(experts, rows, columns),
         block=(1, columns // blocks),
-        codes=lambda: signed(stored, columns),
+        codes=lambda: numbers(stored, columns),
         scales=lambda: scales.numpy().reshape(experts, rows, blocks),
         scale_type=scale_type,
         zeros=None if zeros is None else lambda: points(zeros),
