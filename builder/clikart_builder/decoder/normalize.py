@@ -10,6 +10,8 @@ from clikart_plugins.errors import ClikartError
 OLDEST_OPSET = 11
 OPSET = 23
 """The first with RMSNormalization. It also has 4-bit DequantizeLinear."""
+NEWEST_OPSET = 25
+"""onnxruntime refuses a later one. The lowering writes out the operators that those add."""
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
@@ -70,4 +72,4 @@ def upgrade_opset(model: ir.Model) -> None:
             node.replace_input_with(1, moved)
         elif node.op_type == "Split" and opset < 18 and not any(node.inputs[1:]):
             node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
-    model.opset_imports[""] = max(opset, OPSET)
+    model.opset_imports[""] = min(max(opset, OPSET), NEWEST_OPSET)

@@ -99,7 +99,10 @@ def _weight(node: ir.Node) -> None:
 
 def _as_read(weight: Quantized, node: ir.Node) -> ir.TensorProtocol:
     readers = node.outputs[0].consumers()
-    if any(n.op_type in ("MatMul", "Gemm", "GroupedMatMul") and not attribute(n, "transB") for n in readers):
+    if any(
+        n.op_type in ("MatMul", "Gemm", "GroupedMatMul") and not attribute(n, "transB")
+        for n in readers
+    ):
         return Dequantized(weight.swapped(), transposed=True)
     return Dequantized(weight)
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from clikart_builder.graph.edit import ancestors, extract, name_of, reads, tidy
+from clikart_builder.graph.gathered import loop_over_experts
 from clikart_builder.graph.stored import convert_in_graph
 from clikart_builder.meter import read
 from clikart_builder.model_files import first_line
@@ -33,6 +34,7 @@ class Evaluator:
         self.inputs = [value for value in inputs if value in used]
         self._outputs = list(dict.fromkeys(outputs))
         model = extract(self.inputs, self._outputs, opsets)
+        loop_over_experts(model)
         convert_in_graph(model)
         self._model = tidy(model)
         self._segments = _segments(self._model)

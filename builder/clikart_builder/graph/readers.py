@@ -6,6 +6,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from clikart_builder.graph.edit import attribute, operand
+from clikart_builder.graph.gathered import gathered_products
 from clikart_builder.graph.quantized import Dequantized, Quantized
 from clikart_builder.graph.weights import Retyped
 
@@ -58,13 +59,10 @@ def readers(graph: ir.Graph) -> Iterator[Reader]:
 
 def expert_readers(graph: ir.Graph) -> Iterator[Reader]:
     """The products with matrices that are gathered from one for each expert."""
-    for node in list(graph):
-        for slot in (0, 1) if node.op_type == "MatMul" else ():
-            gather = operand(node, slot).producer()
-            if gather and gather.op_type == "Gather" and attribute(gather, "axis", 0) == 0:
-                value = operand(gather, 0)
-                if value.const_value is not None and len(value.const_value.shape) == 3:
-                    yield Reader(node, value, transposed=slot == 1)
+    for node, _, inputs_first, _, _ in gathered_products(graph):
+        gather = operand(node, int(inputs_first)).producer()
+        assert gather is not None
+        yield Reader(node, operand(gather, 0), inputs_first)
 
 
 def quantized_weights(model: ir.Model) -> list[Quantized]:

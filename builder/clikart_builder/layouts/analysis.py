@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from clikart_builder.decoder.load import DENSE_POSITIONS, Decoder
 from clikart_builder.decoder.long_rope import with_long_rope
-from clikart_builder.graph.recurrent import is_recurrent
 from clikart_builder.decoder.routers import first_routed
-from clikart_builder.layouts.concat import concat_graph
+from clikart_builder.graph.recurrent import is_recurrent
+from clikart_builder.layouts.concat import check_gathered_experts, concat_graph
 from clikart_builder.layouts.config import declared_limit, reconcile
 from clikart_builder.layouts.packed.match import ReadWeights
 from clikart_builder.layouts.packed.pack import Packed, pack
@@ -119,6 +119,7 @@ def _analyze(source: Source, decoder: Decoder, layout: Layout, options: BuildOpt
     except ClikartError:
         model = concat_graph(decoder, longest, pageable=False)
         return Analysis(decoder, layout, model, None, (), ranges, *profiles(()))
+    check_gathered_experts(packed.ops, profiles(())[0])
     reconcile(packed.ops, decoder, longest, follow)  # It may have lost its window too.
     model = concat_graph(decoder, longest, pageable=True)
     return Analysis(decoder, layout, model, packed, (), ranges, *profiles(()))

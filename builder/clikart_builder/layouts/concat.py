@@ -1,9 +1,11 @@
 """The graph of the concat layout: the decoder itself, with its past and present tensors."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
+from rich.filesize import decimal
 
 from clikart_builder.decoder.detect import cache_path
 from clikart_builder.decoder.load import Decoder
@@ -20,6 +22,11 @@ from clikart_builder.graph.edit import (
 from clikart_builder.graph.trace import TraceError
 from clikart_builder.layouts.survey import NotPageable, Survey, cropped_error
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops import ExpertsParams
+from clikart_plugins.ops.base import Op
+from clikart_trt.specs import Limits
+
+_MOST_GATHERED_BYTES = 4 << 30
 
 
 def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Model:
@@ -59,6 +66,22 @@ def concat_graph(decoder: Decoder, max_seq_len: int, *, pageable: bool) -> ir.Mo
             kept.append(outputs[tensor.present])
             kept[-1].shape = ir.Shape(["total" if dim == "past" else dim for dim in dims])
     return extract(model.graph.inputs, kept, model.opset_imports)
+
+
+def check_gathered_experts(ops: Sequence[Op], limits: Limits) -> None:
+    """The layout has no ops, so a step copies an expert's matrix for each token that chose it."""
+    sizes = (
+        2 * each.top_k * matrices.rows * matrices.columns
+        for each in ops
+        if isinstance(each, ExpertsParams)
+        for matrices in each.matrices.values()
+    )
+    if (size := limits.max_tokens * max(sizes, default=0)) > _MOST_GATHERED_BYTES:
+        raise ClikartError(
+            "The model is a mixture of experts, and the concat layout copies the weights of each "
+            f"token's experts: {decimal(size)} in a step of {limits.max_tokens:,} tokens. Build "
+            "with `--layout paged`, which reads them in place."
+        )
 
 
 def _fit_outputs(survey: Survey, pageable: bool) -> None:

@@ -5,7 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from clikart_builder import build
-from clikart_trt import KVSpecOptions, Runtime
+from clikart_builder.layouts import concat
+from clikart_plugins.ops.experts.kernel import KernelExperts
+from clikart_trt import ClikartError, KVSpecOptions, Runtime, specs
 from clikart_trt.backends import host
 from tests.support import double
 from tests.support.double import memory
@@ -58,3 +60,34 @@ def test_captured_on_the_double(tmp_path, monkeypatch, backend):
     runtime, expected = Runtime.load(bundle, check=False), logits_of(checkpoint)
     for _ in range(2):
         assert (stepped(runtime) - expected).abs().max() < 0.01 * expected.abs().max()
+
+
+def test_the_last_experts_take_the_wanted_rows_in_turns(tmp_path, monkeypatch):
+    double.install(monkeypatch, "cuda" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(specs, "HEAD_ROWS", 4)
+    checkpoint, options = tiny_checkpoint("qwen2_moe", **QWEN), {"progress": False, "verify": False}
+    bundle = build(checkpoint, tmp_path / "out", kv=KV, backend=host.RTX, **options)
+    runtime, rows, real = (
+        Runtime.load(bundle, check=False, cuda_graphs=False),
+        [],
+        KernelExperts.run,
+    )
+
+    def run(self, layer, x, *others):
+        rows.extend([len(x)] * layer)
+        real(self, layer, x, *others)
+
+    monkeypatch.setattr(KernelExperts, "run", run)
+    expected = logits_of(checkpoint)
+    assert (stepped(runtime) - expected).abs().max() < 0.01 * expected.abs().max()
+    assert rows == [4, 4, 4, 1, 1, 1]
+
+
+def test_the_concat_layout_takes_small_experts_and_refuses_large_ones(tmp_path, monkeypatch):
+    checkpoint = tiny_checkpoint("qwen2_moe", **QWEN)
+    options = {"kv": KV, "layout": "concat", "backend": host.CPU, "progress": False}
+    runtime = Runtime.load(build(checkpoint, tmp_path / "out", **options))
+    torch.testing.assert_close(stepped(runtime), logits_of(checkpoint), atol=1e-4, rtol=0)
+    monkeypatch.setattr(concat, "_MOST_GATHERED_BYTES", 1 << 16)
+    with pytest.raises(ClikartError, match="copies the weights of each token's experts"):
+        build(checkpoint, tmp_path / "other", **options)

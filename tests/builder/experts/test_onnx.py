@@ -99,12 +99,16 @@ def assert_logits(bundle, run, inputs):
 )
 def test_onnxruntimes_mixtures(tmp_path, layer, element):
     path, bundle = built(tmp_path, layer)
-    assert [(each.up.element, each.down.element) for each in bundle.manifest.ops[1::2]] == [(element,) * 2] * 2
+    assert [(each.up.element, each.down.element) for each in bundle.manifest.ops[1::2]] == [
+        (element,) * 2
+    ] * 2
     session = onnxruntime.InferenceSession(path)
     assert_logits(bundle, session.run, session.get_inputs())
 
 
-@pytest.mark.parametrize(("function", "quantized", "ops"), [(op.Gelu, True, 1), (op.Tanh, False, 3)])
+@pytest.mark.parametrize(
+    ("function", "quantized", "ops"), [(op.Gelu, True, 1), (op.Tanh, False, 3)]
+)
 def test_grouped_products_join_if_the_op_has_their_activation(tmp_path, function, quantized, ops):
     path, bundle = built(tmp_path, grouped_matmuls(function, quantized), opset=29)
     assert [each.kind for each in bundle.manifest.ops] == ["attention", *["experts"] * ops] * 2

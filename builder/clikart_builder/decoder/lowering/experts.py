@@ -146,7 +146,9 @@ def _quantized(call: Call, index: int) -> Quantized:
 
     def points(tensor: ir.TensorProtocol) -> np.ndarray:
         """Those of whole rows are packed along the rows."""
-        return numbers(tensor, rows if len(tensor.shape) == 2 else blocks).reshape(experts, rows, -1)
+        return numbers(tensor, rows if len(tensor.shape) == 2 else blocks).reshape(
+            experts, rows, -1
+        )
 
     return Quantized(
         element="int8" if bits == 8 else "int4",

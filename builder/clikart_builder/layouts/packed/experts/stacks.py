@@ -97,7 +97,9 @@ def stack_of(value: ir.Value, shape: Callable[[ir.Value], Shape]) -> Stack | Non
     if node.op_type == "Concat":
         stacks = [stack_of(each, shape) for each in reads(node)]
         alike = [each for each in stacks if each and each.transposed == first.transposed]
-        if len(alike) < len(stacks) or attribute(node, "axis") % len(sizes) or len(sizes) < 3:
+        if len(alike) < len(stacks) or attribute(node, "axis") % len(sizes):
+            return None
+        if first.transposed and len(sizes) < 3:
             return None
         return Stack(sum((each.parts for each in alike), ()), stored_shape, first.transposed)
     if first.transposed and stored_shape[-2:] != first.shape[-2:]:
