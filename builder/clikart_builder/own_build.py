@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import tempfile
@@ -11,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 from clikart_builder.graph.files import write_model
 from clikart_builder.layouts.analysis import analyze
 from clikart_builder.layouts.profiles import without_added
+from clikart_builder.model_files import read_json
 from clikart_builder.options import KV, BuildOptions
 from clikart_builder.sources.exports import ENCODER, exported
-from clikart_builder.sources.find import resolve
+from clikart_builder.sources.find import Source, resolve
+from clikart_builder.sources.side_files import QUANTIZATION_FILES, QUANTIZATION_KEYS
 from clikart_plugins.errors import ClikartError
 
 if TYPE_CHECKING:
@@ -66,9 +69,7 @@ def export(
             with tempfile.TemporaryDirectory(dir=folder, prefix=".clikart-") as scratch:
                 staged = Path(scratch)
                 source.save_tokenizer(staged)
-                for home in reversed(source.folders):
-                    for name in (name for name in _SETTINGS if (home / name).is_file()):
-                        shutil.copyfile(home / name, staged / name)
+                _copy_settings(source, staged)
                 write_model(graph, staged / _MODEL)
                 if source.checkpoint and source.config.get("is_encoder_decoder"):
                     write_model(exported(source.name, source.checkpoint, ENCODER), staged / ENCODER)
@@ -82,6 +83,19 @@ def export(
     except OSError as error:
         raise ClikartError(f"Cannot export to {folder}: {error}.") from error
     return folder / _MODEL
+
+
+def _copy_settings(source: Source, folder: Path) -> None:
+    for home in reversed(source.folders):
+        for name in (*_SETTINGS, *(QUANTIZATION_FILES if source.onnx else ())):
+            if (home / name).is_file():
+                shutil.copyfile(home / name, folder / name)
+    if source.checkpoint is not None:  # Its weights are written dequantized.
+        config = read_json(folder / "config.json")
+        for part in (config, config.get("text_config") or {}):
+            for key in QUANTIZATION_KEYS:
+                part.pop(key, None)
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="ascii")
 
 
 def _require_empty(folder: Path, but: Path | None = None) -> None:

@@ -10,6 +10,7 @@ from clikart_builder.graph.quantized import Dequantized
 from clikart_builder.model_files import SourceError, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = ("hf_quant_config.json", "quant_config.json", "quantize_config.json")
 # The settings that a build reads. Null always means unset.
 _CONFIG_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
@@ -39,7 +40,7 @@ def check_config(config: dict[str, Any], name: str) -> None:
 
 def declared_quantization(folders: Sequence[Path], config: dict[str, Any]) -> str | None:
     """Where the model's files say that its weights are quantized, if they do."""
-    for key in ("quantization_config", "compression_config", "quantization"):
+    for key in QUANTIZATION_KEYS:
         if settings := config.get(key):
             method = settings.get("quant_method") if isinstance(settings, dict) else None
             return f"config.json ({method or key})"

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from clikart_builder import export
 from clikart_builder.sources.checkpoint import load_checkpoint
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError
@@ -188,6 +189,13 @@ def test_the_cpu_bundle_is_the_dequantized_model(name, family, settings, tmp_pat
     bundle = built(folder, tmp_path, dtype="float32")
     assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
     assert verify(bundle, quick=True).passed
+
+
+@torch.no_grad()
+def test_the_export_is_the_dequantized_model_and_says_so(tmp_path):
+    folder, model = write(tmp_path, *FORMATS["gptq in activation order"], "gpt2")
+    bundle = built(export(folder, tmp_path / "exported"), tmp_path, dtype="float32")
+    assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
 
 
 @pytest.mark.parametrize("scheme", [BLOCK_FP8, NVFP4, gptq(4, 32)], ids=["fp8", "nvfp4", "gptq"])
