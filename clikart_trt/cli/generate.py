@@ -77,16 +77,19 @@ def generate(
     has_text = runtime.tokenizer is not None
     if len(prompts) == 1 and has_text and not as_json:
         for delta in runtime.stream(prompts[0], params, speculate=speculate):
+            print(_printable(delta.reasoning), end="", file=sys.stderr, flush=True)
             print(_printable(delta.text), end="", flush=True)
         print()
         return
 
     results = list(zip(given, runtime.generate(prompts, params, speculate=speculate), strict=True))
     if as_json:
-        fields = ("text", "token_ids", "finish_reason")
+        fields = ("text", "reasoning", "token_ids", "finish_reason")
         print(json.dumps([{"prompt": p} | {f: getattr(c, f) for f in fields} for p, c in results]))
         return
     for asked, completion in results:
+        if completion.reasoning:
+            print(_printable(completion.reasoning), file=sys.stderr)
         answer = completion.text if has_text else ",".join(map(str, completion.token_ids))
         print(_printable(answer if len(results) == 1 else f"> {asked}\n{answer}\n"))
 

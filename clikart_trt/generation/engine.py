@@ -169,7 +169,8 @@ class Engine:
     def warm_up(self) -> None:
         """Prepares now what the first chat and the first grammar would, where they can work."""
         with suppress(RequestError):
-            self._prompts.dialect  # noqa: B018
+            self._prompts.dialect(for_tools=True)
+            self._prompts.dialect(for_tools=False)
         with suppress(RequestError):
             self._compiler()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from clikart_trt.generation.vocabulary import Vocabulary
 
 ANY_TEXT = "/(?s:.*)/"
+_SIGN = re.compile(r"\W")
 # With free whitespace, a weak model can write it until max_tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -40,11 +42,17 @@ def answer_rule(params: SamplingParams) -> str | None:
     """As Lark. None if the answer is free."""
     if params.json_schema is not None:
         return json_rule(params.json_schema)
-    if params.regex is not None:
-        from llguidance import regex_to_lark
+    if params.choice:  # as one pattern, which may have many more alternatives than a rule
+        return f"/{'|'.join(_SIGN.sub(_in_hex, text) for text in params.choice)}/"
+    if params.regex is None:
+        return None
+    from llguidance import regex_to_lark
 
-        return f"/{regex_to_lark(params.regex)}/"
-    return " | ".join(map(literal, params.choice)) if params.choice else None
+    return f"/{regex_to_lark(params.regex)}/"
+
+
+def _in_hex(sign: re.Match[str]) -> str:
+    return f"\\U{ord(sign[0]):08x}"
 
 
 def literal(text: str) -> str:
@@ -64,7 +72,10 @@ class GrammarCompiler:
         source: Any = backend.to_str()
         if not vocabulary.has_bytes:  # llguidance reads no other kind of tokenizer by itself
             source = TokenizerWrapper(_Pieces(vocabulary, size, end_tokens[0]))
-        self._tokenizer = LLTokenizer(source, size, list(dict.fromkeys(end_tokens)))
+        try:
+            self._tokenizer = LLTokenizer(source, size, list(dict.fromkeys(end_tokens)))
+        except ValueError as error:
+            raise RequestError(f"Structured output cannot use this tokenizer: {error}") from None
         self._limits = LLParserLimits(verbose_errors=False)
         self._start = lru_cache(32)(self._compile)
 

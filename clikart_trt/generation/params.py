@@ -123,7 +123,7 @@ class SamplingParams:
                 span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {what} {span}, not {value!r}.", name)
         stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
-        if not all(isinstance(text, str) and text for text in stop):
+        if not all(_is_text(text) and text for text in stop):
             raise RequestError("stop must hold strings, none of them empty.", "stop")
         if not all(isinstance(token, Integral) for token in stop_ids):
             raise RequestError("stop_token_ids must hold whole numbers.", "stop_token_ids")
@@ -169,11 +169,11 @@ class SamplingParams:
         if (schema := self.json_schema) is not None:
             schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
             object.__setattr__(self, "json_schema", _json_object(schema, "json_schema"))
-        if not isinstance(self.regex, str | None):
-            raise RequestError("regex must be a string.", "regex")
+        if self.regex is not None and not _is_text(self.regex):
+            raise RequestError("regex must be a string of valid Unicode.", "regex")
         if self.choice is not None:
             object.__setattr__(self, "choice", choice := _as_tuple(self.choice))
-            if not choice or not all(isinstance(text, str) for text in choice):
+            if not choice or not all(map(_is_text, choice)):
                 raise RequestError("choice must hold at least one string.", "choice")
 
     def _check_chat(self) -> None:
@@ -241,6 +241,10 @@ def _name_of(tool: object) -> str | None:
             has_schema = isinstance(rest.get("parameters"), dict | None)
             return name if has_schema and _TOOL_NAME.fullmatch(name) else None
     return None
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
 
 
 def _as_tuple(value: object) -> tuple[object, ...]:

@@ -86,15 +86,17 @@ class PromptEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> None:
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._vocab = vocab
+        self._dialects: dict[bool, Dialect] = {}
         self._compilers: dict[tuple[int, ...], GrammarCompiler] = {}
 
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self._needed_vocabulary())
 
-    @cached_property
-    def dialect(self) -> Dialect:
-        return Dialect(self.template)
+    def dialect(self, *, for_tools: bool) -> Dialect:
+        if for_tools not in self._dialects:
+            self._dialects[for_tools] = Dialect(self.template, for_tools)
+        return self._dialects[for_tools]
 
     def compiler(self, vocab: int, end_tokens: Sequence[int]) -> GrammarCompiler:
         key = (vocab, *end_tokens)
@@ -130,7 +132,7 @@ class PromptEncoder:
         compiler: Callable[[], GrammarCompiler],
     ) -> Encoded:
         ids, text = self._encode_chat(messages, params, longest)
-        dialect, grammar = self.dialect, None
+        dialect, grammar = self.dialect(for_tools=bool(params.tools)), None
         if dialect.is_constrained(params):
             lark = dialect.lark(params, text, compiler())
             grammar = compiler().compile(lark, params.format_name or "tools")
@@ -142,7 +144,7 @@ class PromptEncoder:
         messages = [messages] if isinstance(messages, Mapping) else messages
         if len(messages) > longest:
             raise TooLongError.of(None, longest)
-        rendered = self.dialect.render(messages, params)
+        rendered = self.dialect(for_tools=bool(params.tools)).render(messages, params)
         self._check_text(rendered.text, longest)
         return self.template.control_tokens.encode(rendered), rendered.text
 

@@ -101,6 +101,7 @@ class Steering:
                 found = constraint.masks(drafts)
             except ClikartError as error:
                 self.failures.append((sample.request, error))
+                constraint.grammar.slow = PROBATION  # spares this step its other samples
                 self._scheduler.preempt(sample)
                 continue
             delays[constraint.grammar] += time.thread_time() - start - USUAL_SECONDS * len(found)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clikart_trt.server.options import ServerOptions, is_loopback
-from clikart_trt.server.protocol import ApiError, Body, ChatBody, CompletionBody
+from clikart_trt.server.protocol import SMALL_BODY, ApiError, Body, ChatBody, CompletionBody
 from clikart_trt.server.responses import ResponsesBody
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send
 
     from clikart_trt.server.pieces import Piece
+
+BODIES_AT_ONCE = 128
+"""The memory that bodies may take on their way in, counted in those of the largest size."""
 
 JSON_HEADERS = [(b"content-type", b"application/json")]
 EVENT_HEADERS = [
@@ -46,6 +50,7 @@ class Responder(Protocol):
 def create_app(service: Responder, options: ServerOptions, **settings: Any) -> FastAPI:
     """`settings` go to FastAPI."""
     app = FastAPI(openapi_url=None, **settings)
+    bodies = _BodyReader(options)
 
     async def guard(request: Request) -> None:
         _authorize(request, options)
@@ -54,15 +59,15 @@ def create_app(service: Responder, options: ServerOptions, **settings: Any) -> F
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return _Generation(service, CompletionBody.parse(await _read(request, options)))
+        return _Generation(service, await bodies.read(request, CompletionBody))
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return _Generation(service, ChatBody.parse(await _read(request, options)))
+        return _Generation(service, await bodies.read(request, ChatBody))
 
     @v1.post("/responses")
     async def responses(request: Request) -> Response:
-        return _Generation(service, ResponsesBody.parse(await _read(request, options)))
+        return _Generation(service, await bodies.read(request, ResponsesBody))
 
     @v1.get("/models")
     async def models() -> Response:
@@ -115,25 +120,38 @@ def _authorize(request: Request, options: ServerOptions) -> None:
         )
 
 
-async def _read(request: Request, options: ServerOptions) -> bytes:
-    # A browser sends other types across origins without asking first.
-    if (
-        request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        != "application/json"
-    ):
-        raise ApiError(415, "Send the body with the header Content-Type: application/json.")
-    too_large = ApiError(413, f"The body is larger than {options.max_body_bytes} bytes.")
-    if int(request.headers.get("content-length", 0)) > options.max_body_bytes:
-        raise too_large
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > options.max_body_bytes:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "The body was cut short.") from None
-    return bytes(body).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark
+class _BodyReader:
+    def __init__(self, options: ServerOptions) -> None:
+        self._limit = options.max_body_bytes
+        self._held = 0
+        """Bytes of the bodies that are coming in, or waiting for the parser."""
+        self._parser = ThreadPoolExecutor(1)
+
+    async def read(self, request: Request, kind: type[Body]) -> Body:
+        # A browser sends other types across origins without asking first.
+        media_type = request.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise ApiError(415, "Send the body with the header Content-Type: application/json.")
+        too_large = ApiError(413, f"The body is larger than {self._limit} bytes.")
+        if int(request.headers.get("content-length", 0)) > self._limit:
+            raise too_large
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                self._held += len(chunk)
+                if len(body) > self._limit:
+                    raise too_large
+                if len(body) > SMALL_BODY and self._held > BODIES_AT_ONCE * self._limit:
+                    raise ApiError(503, "Too many large bodies are coming in. Try again shortly.")
+            raw = bytes(body).removeprefix(b"\xef\xbb\xbf")  # Windows tools write a byte order mark
+            if len(raw) <= SMALL_BODY:
+                return kind.parse(raw)
+            return await asyncio.wrap_future(self._parser.submit(kind.parse, raw))
+        except ClientDisconnect:
+            raise ApiError(400, "The body was cut short.") from None
+        finally:
+            self._held -= len(body)
 
 
 def _error_response(error: Exception) -> Response:

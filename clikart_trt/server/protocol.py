@@ -12,6 +12,9 @@ from clikart_trt.server.pieces import event_fragments
 
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
+MAX_BIASES = 1024
+SMALL_BODY = 32 << 10
+"""Bytes. Larger bodies are handled apart, so that no small one waits behind them."""
 
 # Clients send these with the value that asks for nothing. Any other value is refused.
 NEUTRAL: dict[str, object] = {
@@ -55,6 +58,7 @@ _AS_THEY_ARE = (
 Item = TypeVar("Item")
 # Without fail_fast, a long list of the wrong kind would cost one error for each item.
 Items = Annotated[list[Item], Field(fail_fast=True)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 
 
@@ -126,7 +130,7 @@ class Body(Strict):
     n: Annotated[int, Field(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
+    logit_bias: Annotated[dict[TokenId, float], Field(max_length=MAX_BIASES)] = {}
     response_format: ResponseFormat = ResponseFormat(type="text")
     metadata: dict[str, Any] | None = None
 

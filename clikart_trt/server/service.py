@@ -15,7 +15,7 @@ from clikart_trt.generation import AsyncEngine, OverloadedError, RequestError, S
 from clikart_trt.generation.prompts import TooLongError
 from clikart_trt.server.metrics import Metrics
 from clikart_trt.server.pieces import Json, Piece, event_fragments, fragments
-from clikart_trt.server.protocol import ApiError, Body, ConversationBody
+from clikart_trt.server.protocol import SMALL_BODY, ApiError, Body, ConversationBody
 from clikart_trt.server.replies import Reply
 from clikart_trt.server.responses import ResponsesBody, ResponsesReply
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from clikart_trt.runtime import Runtime
     from clikart_trt.server.options import ServerOptions
 
-SMALL_BODY = 32 << 10
 MOST_LOGPROBS = 1 << 24
 """In one reply. They take 8 bytes each until it is written."""
 TURN = 16 << 10

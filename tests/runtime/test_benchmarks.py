@@ -1,7 +1,7 @@
 """The serving benchmarks at toy size, so that they cannot rot."""
 
-from benchmarks import host_step, paged_against_concat
-from tests.support.models import tiny_model
+from benchmarks import host_step, paged_against_concat, structured_output
+from tests.support.models import tiny_bundle, tiny_model
 
 
 def rows(capsys):
@@ -17,3 +17,8 @@ def test_every_runner_of_the_layout_benchmark_gives_the_same_tokens(capsys):
 def test_the_host_step_benchmark_runs(capsys):
     host_step.main(["--steps", "16"])
     assert [row[0] for row in rows(capsys) if float(row[1]) > 0] == ["1", "32", "256"]
+
+
+def test_the_structured_output_benchmark_runs(capsys):
+    structured_output.main([str(tiny_bundle()), "--batch", "4", "--tokens", "8", "--rounds", "1"])
+    assert [row[2][-1] for row in rows(capsys)] == ["%"]

@@ -17,6 +17,7 @@ from clikart_trt.generation.chat import tools
 from clikart_trt.generation.chat.parser import REASONING_FIELDS, ReplySyntax, functions_in
 from clikart_trt.generation.chat.template import QUESTION, ChatTemplate, check_messages
 from clikart_trt.generation.grammar import ANY_TEXT, GrammarCompiler, answer_rule
+from clikart_trt.generation.params import RequestError
 
 if TYPE_CHECKING:
     from clikart_trt.generation.chat.control_tokens import Rendered
@@ -40,7 +41,7 @@ _NO_ANCHOR: dict[str, Any] = {"start_anchor": "\0"}
 
 
 class Dialect:
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, for_tools: bool) -> None:
         self._template = template
         prompt = template.try_out([QUESTION], tools=_TOOLS)
         called = template.try_out([QUESTION, _CALLING], tools=_TOOLS, add_generation_prompt=False)
@@ -49,7 +50,12 @@ class Dialect:
         self._shows_results = "Sunny" in history
 
         own = getattr(template.vocabulary.tokenizer, "response_template", None)
-        self._response = own or next(self._readers_of(called), None) or _NO_ANCHOR | {"fields": {}}
+        if own:
+            _check(own)
+        # Finding a reader imports transformers' server, which a plain chat seldom needs.
+        has_other_tags = "reasoning" in template.source and "</think>" not in template.source
+        readers = self._readers_of(called) if for_tools or has_other_tags else iter(())
+        self._response = own or next(readers, None) or _NO_ANCHOR | {"fields": {}}
         self._fields = fields = dict(self._response.get("fields", {}))
         self._reads_own_calls = "tool_calls" in fields or not self._shows_calls
         self._calls_in_tags = "tool_calls" not in fields or f'{tools.OPEN}\n{{"name": ' in called
@@ -183,6 +189,18 @@ class Dialect:
                 tag in since for tag in (closing, *self._template.vocabulary.special.values())
             )
         return prompt.rstrip().endswith(opening)
+
+
+def _check(response: Any) -> None:
+    from transformers.utils.chat_parsing.response_templates import load_response_template
+
+    try:
+        load_response_template(response)
+    except ValueError as error:
+        raise RequestError(
+            f"The response_template in this model's tokenizer_config.json is wrong: {error}. "
+            "Repair or remove it, and build again."
+        ) from None
 
 
 def _from_last_anchor(response: dict[str, Any], text: str) -> str:

@@ -25,7 +25,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 REGEX = r"( é[ab]/){8,12}[0-9]"
-CHOICES = ["yes", 'no "way"\n', "🙂"]
+CHOICES = ["yes", 'no "way"\n', "🙂\x7f/"]
 FORMATS = [{"json_schema": SCHEMA}, {"regex": REGEX}, {"choice": CHOICES}]
 
 
@@ -113,6 +113,7 @@ def test_a_schema_may_be_a_pydantic_model_or_text(runtime):
         ({"json_schema": {"not": {"type": "string"}}}, "Unimplemented keys"),
         ({"json_schema": "{"}, "not JSON"),
         ({"json_schema": {}, "regex": "a"}, "one of"),
+        ({"regex": "\ud800"}, "Unicode"),
         ({"choice": []}, "at least one"),
         ({"logit_bias": {999: 1}}, "end at 259"),
         ({"logit_bias": {1: float("nan")}}, "-100 to 100"),

@@ -6,7 +6,7 @@ import json
 import jsonschema
 import pytest
 
-from clikart_trt import SamplingParams
+from clikart_trt import ClikartError, SamplingParams
 from tests.support.generation import load
 from tests.support.models import EOS
 from tests.support.scripted import scripted
@@ -156,3 +156,10 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text():
     assert reply(runtime, text, chat, tools=TOOLS)[2] == [OSLO]
     prompt = runtime.tokenizer.decode(runtime.backend.prompt)
     assert all(part in prompt for part in (json.dumps(TOOLS[0]["function"]), text, "Sun"))
+
+
+def test_a_wrong_response_template_is_named():
+    runtime = model()
+    runtime.tokenizer.response_template = {"fields": {"content": {"shut": "x"}}}
+    with pytest.raises(ClikartError, match=r"response_template .* unknown keys"):
+        runtime.generate(ASK)

@@ -228,6 +228,17 @@ def test_long_prompts_and_grammars_keep_no_small_request_waiting(monkeypatch):
         assert {connection.getresponse().status for connection in held} == {400}
 
 
+def test_unfinished_large_bodies_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr("clikart_trt.server.app.BODIES_AT_ONCE", 1)
+    large = SHORT + b" " * 60_000
+    with serving(load(), max_body_bytes=100_000) as (port, _):
+        with closing(send(port, body=large, headers=JSON | {"content-length": "99999"})):
+            assert ask(port, "/health")[0] == 200  # by now the server has read what there is
+            wait_until(lambda: ask(port, body=large)[0] == 503)
+            assert ask(port, body=SHORT)[0] == 200
+        wait_until(lambda: ask(port, body=large)[0] == 200)
+
+
 def test_a_reply_past_the_limit_on_logprobs_is_refused(monkeypatch):
     monkeypatch.setattr("clikart_trt.server.service.MOST_LOGPROBS", 1000)
     with serving(load()) as (port, _):

@@ -1,12 +1,15 @@
 """Two CPU replicas on a local Ray, one of them killed under load."""
 
+import json
 import os
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 from ipaddress import ip_address
+from pathlib import Path
 
 import openai
 import psutil
@@ -35,9 +38,8 @@ def port(tmp_path_factory):
         import ray
         from ray import serve
 
-        from clikart_trt.server.ray import build_app
-
-        ray.init(
+        hook = {"worker_process_setup_hook": "tests.support.ray_loopback.install"}
+        cluster = ray.init(
             "local",
             num_cpus=2,
             num_gpus=0,
@@ -45,13 +47,17 @@ def port(tmp_path_factory):
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=100 << 20,
-            runtime_env={"worker_process_setup_hook": "tests.support.ray_loopback.install"},
+            runtime_env=hook,
         )
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
-            # As `serve run` gives them: all strings.
-            args = {"replicas": "2", "gpus": "0", "api_key": "007", "model_name": "tiny"}
-            serve.run(build_app(args | {"bundle": str(tiny_bundle()), "drain_seconds": "1"}))
+            # The manual's line, on this cluster.
+            command = [Path(sys.executable).with_name("serve"), "run", "--non-blocking"]
+            command += ["--address", cluster.address_info["gcs_address"]]
+            command += ["--runtime-env-json", json.dumps(hook), "clikart_trt.server.ray:build_app"]
+            command += [f"bundle={tiny_bundle()}", "replicas=2", "gpus=0", "model_name=tiny"]
+            patch.setenv("CLIKART_API_KEY", "007")
+            subprocess.run([*command, "drain_seconds=1"], check=True, timeout=300)
             yield port
         finally:
             serve.shutdown()
