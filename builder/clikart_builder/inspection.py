@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from clikart_builder.layouts.profiles import polygraphy_flags, trtexec_flags, without_added
 from clikart_builder.options import BuildOptions
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.state import state_bytes
 from clikart_trt.bundle import MANIFEST, Bundle
 from clikart_trt.bundle.manifest import values_per_token
 
@@ -100,6 +101,7 @@ def _describe_graph(graph: Analysis | Manifest, *, of_source: bool = False) -> d
         "kv_inputs": [tensor.name for tensor in signature.kv],
         "layers": [asdict(layer) for layer in graph.ops],
         "kv_bytes_per_token": {name: size * values for name, size in _BYTES_PER_VALUE.items()},
+        "state_bytes_per_sequence": 2 * state_bytes(graph.layers),
         "limits": asdict(graph.limits),
         "profiles": [asdict(profile) for profile in graph.profiles],
         "trtexec_flags": trtexec_flags(profiles),

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 from clikart_builder import meter
 from clikart_builder.layouts.analysis import Analysis
+from clikart_plugins.state import state_bytes
 from clikart_trt.bundle.manifest import values_per_token
 
 _LOG_SECONDS = 30
@@ -68,7 +69,8 @@ class Progress:
         on_gpu += sum(op.weight_bytes for op in analysis.ops)
         per_token = 2 * values_per_token(analysis.layout, signature, analysis.ops)
         cross = sum(s.values_per_token * s.encoder_len for s in analysis.layers if s.encoder_len)
-        cache = (per_token * limits.max_seq_len + 2 * cross) * limits.max_sequences
+        states = 2 * state_bytes(analysis.layers)
+        cache = (per_token * limits.max_seq_len + 2 * cross + states) * limits.max_sequences
         self.say(
             f"Memory estimate: a GPU needs {decimal(on_gpu)} for weights and {decimal(per_token)} "
             f"a token for a 16-bit cache ({decimal(cache)} at the full range), plus activations."

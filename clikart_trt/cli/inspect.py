@@ -12,6 +12,8 @@ import typer
 from clikart_plugins.errors import ClikartError
 from clikart_trt.cli import build_options as options
 
+_RECURRENT = ("convolution", "linear_attention", "selective_scan")
+
 
 def inspect(
     target: Annotated[str, typer.Argument(metavar="MODEL|BUNDLE", help="What to describe.")],
@@ -102,6 +104,10 @@ def _summary(facts: dict[str, Any]) -> Iterator[str]:
         f"Cache:   {sizes['16-bit']:,} bytes per token in 16 bits ({decimal(full)} at the full "
         f"range), {sizes['fp8']:,} in FP8"
     )
+    if size := facts["state_bytes_per_sequence"]:
+        kinds = Counter(each["kind"] for each in facts["layers"] if each["kind"] in _RECURRENT)
+        layers = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in kinds.items())
+        yield f"State:   {decimal(size)} per sequence, for recurrent layers: {layers}"
     if facts["kind"] == "bundle":
         tokenizer = "a" if facts["has_tokenizer"] else "no"
         yield f"Files:   {decimal(facts['size_bytes'])}, with {tokenizer} tokenizer"

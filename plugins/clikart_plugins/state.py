@@ -98,6 +98,11 @@ class State:
     """The writer, and each later op that reads what it wrote."""
 
 
+def state_bytes(layers: Sequence[Spec]) -> int:
+    """Of one slot with the state of every recurrent layer. A sequence holds two."""
+    return sum(spec.slot_bytes for spec in layers if isinstance(spec, RecurrentSpec))
+
+
 def group_layers(layers: Sequence[Spec]) -> tuple[int, ...]:
     """Each layer's row group. Equal specs share one, numbered in the order of first use. All
     recurrent layers share the last."""

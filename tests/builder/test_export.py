@@ -193,9 +193,9 @@ def test_a_checkpoint_that_cannot_be_exported_is_refused(folder, change, message
         exported(folder)
 
 
-def test_recurrent_state_is_refused():
-    folder = tiny_checkpoint("lfm2", layer_types=["conv", "full_attention"])
-    with pytest.raises(ClikartError, match="convolution"):
+def test_a_state_outside_the_cache_is_refused():
+    folder = tiny_checkpoint("rwkv")
+    with pytest.raises(ClikartError, match="a state of its own"):
         exported(folder)
 
 

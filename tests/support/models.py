@@ -25,6 +25,9 @@ _MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_atten
 _LATENT = {"kv_lora_rank": 40, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24}
 _LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "intermediate_size": 128}
 _LATENT |= {"first_k_dense_replace": 2}
+_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_MAMBA_2 = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
 FAMILIES = {
     "bloom": {},  # ALiBi
     "deepseek_v3": _LATENT,
@@ -43,7 +46,10 @@ FAMILIES = {
     "llama4_text": _GQA
     | {"attention_chunk_size": 24, "no_rope_layers": [1, 0], "floor_scale": 8, "attn_scale": 0.5}
     | {"moe_layers": [], "intermediate_size_mlp": 128},
+    "mamba": {"state_size": 4, "expand": 1},
     "mistral": _GQA | {"sliding_window": 24},
+    "falcon_h1": _GQA | _MAMBA_2,  # Mamba 2 beside attention
+    "qwen3_5_text": _GQA | _DELTA | {"layer_types": ["linear_attention", "full_attention"]},
 }
 """What sets each transformers `model_type` apart. Any other one gets Llama's settings."""
 

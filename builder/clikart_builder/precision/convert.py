@@ -30,6 +30,7 @@ from clikart_builder.graph.trace import describe
 from clikart_builder.graph.weights import Retyped
 from clikart_builder.options import DType
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops import OP_TYPES
 from clikart_plugins.ops.base import DOMAIN
 
 FLOAT16, BFLOAT16 = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -79,8 +80,10 @@ def convert(
     calls = [node for node in graph if node.domain == DOMAIN]
     attention = choose(
         [*ends, *(v for n in calls for v in (*reads(n), *n.outputs))],
-        "The range in attention or the experts",
+        "The range in attention, the experts or a recurrent layer",
     )
+    if dtype != "float16" and any(OP_TYPES[n.op_type].grows(n.attributes.get_int) for n in calls):
+        attention = BFLOAT16
     if dtype == "float32" and not calls:
         return Converted(model, dtype, dtype)
 

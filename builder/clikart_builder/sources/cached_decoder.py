@@ -63,8 +63,8 @@ class CachedDecoder(Traceable):
         claims = [self._claim(*entry) for entry in enumerate(getattr(cache, "layers", ()))]
         if not claims or None in claims:
             raise SourceError(
-                f"{name} does not keep just keys and values between steps: it has convolution, "
-                "recurrent or compressed state, or no cache. A KV cache cannot serve it."
+                f"{name} does not keep just keys and values, or recurrent state in transformers' "
+                "cache, between steps: it has compressed keys, a state of its own, or no cache."
             )
         self.layers = [state for state in claims if state]
         self.states = [tensor for layer in self.layers for tensor in layer.tensors]

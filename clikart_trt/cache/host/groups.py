@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clikart_plugins.errors import CacheError
-from clikart_plugins.state import RecurrentSpec, Spec, group_layers
+from clikart_plugins.state import RecurrentSpec, Spec, group_layers, state_bytes
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,6 @@ def row_groups(
         tokens = block_size if spec.layout == "paged" else spec.encoder_len or max_seq_len
         size = len(members) * spec.values_per_token * tokens * itemsize
         if isinstance(spec, RecurrentSpec):
-            size = sum(own.slot_bytes for own in layers if isinstance(own, RecurrentSpec))
+            size = state_bytes(layers)
         groups.append(RowGroup(spec, members, int(tokens), int(size)))
     return groups

@@ -67,6 +67,11 @@ class Op:
         """Types may be any library's. By default, the first input's."""
         return [types[0]] * len(cls.outputs)
 
+    @classmethod
+    def grows(cls, size: Callable[[str], Any]) -> bool:
+        """Whether its values may grow with the sequence, past any range measured on short ones."""
+        return False
+
     @property
     def decode_launches(self) -> int:
         """The kernels that it launches in a decode step."""

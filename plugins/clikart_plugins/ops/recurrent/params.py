@@ -1,7 +1,8 @@
 """What each recurrent op computes, and what it keeps. States are float32, and start as zeros."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops.base import Op, Weight
@@ -94,6 +95,11 @@ class LinearAttentionParams(RecurrentOp):
         **dict.fromkeys(("heads", "key_heads", "key_dim", "value_dim"), "int32"),
         **{"delta": "int32", "decay_per_key": "int32", "scale": "float32"},
     }
+
+    @classmethod
+    def grows(cls, size: Callable[[str], Any]) -> bool:
+        """The delta rule replaces what S holds. Without it, a head that barely decays sums on."""
+        return not size("delta")
 
     @property
     def state_shape(self) -> tuple[int, ...]:

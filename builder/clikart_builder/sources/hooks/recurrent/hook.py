@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -17,6 +17,7 @@ from clikart_builder.graph.recurrent import CONVOLUTION, PAST, is_recurrent
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.hooks.base import BATCH, Hook, LayerState, StateTensor
 from clikart_builder.sources.hooks.keys import keys_and_values
+from clikart_builder.sources.hooks.recurrent import modules
 from clikart_builder.sources.hooks.recurrent.functions import STAND_INS, equals
 from clikart_builder.sources.hooks.recurrent.nodes import STATE_SHAPE
 
@@ -25,11 +26,15 @@ class _Forgetful(cache_utils.LinearAttentionLayer):
     """A layer of transformers' cache that never has a previous state."""
 
     seen: Any = 0
+    convolutions = 0
 
     def update_conv_state(self, conv_states: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        self.convolutions += 1
         return conv_states
 
     def update_recurrent_state(self, recurrent_states: Any, *_: Any, **__: Any) -> Any:
+        if recurrent_states is not None and recurrent_states.shape[0] == BATCH:
+            raise _unknown("a recurrence")  # No stand-in gives a state for each sequence.
         return recurrent_states
 
     def get_seq_length(self) -> Any:
@@ -44,8 +49,17 @@ class Recurrent(Hook):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self._layers = 0
+        self._lightning = {m.layer_idx for m in model.modules() if modules.is_lightning(m)}
+        self._cache: list[Any] = []
+
+    def forward_of(self, name: str, module: Any) -> Callable[..., Any] | None:
+        if modules.is_lightning(module):
+            return modules.lightning(module)
+        return modules.windowed(module) if self._layers and modules.is_windowed(module) else None
 
     def state_of(self, index: int, layer: Any) -> LayerState | None:
+        if index in self._lightning:
+            return LayerState((), _Forgetful, lambda _: ())
         if not isinstance(layer, cache_utils.LinearAttentionLayer):
             return None
         self._layers += 1
@@ -63,17 +77,20 @@ class Recurrent(Hook):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._layers:
+            if self._layers or self._lightning:
                 files = {sys.modules[type(module).__module__] for module in self.model.modules()}
                 for file in files:
                     for name, function in _stand_ins(file).items():
                         stack.enter_context(patch.object(file, name, function))
                 stack.enter_context(patch.object(torch, "tensor_split", _split))
-                stack.enter_context(self.model.register_forward_pre_hook(_begin, with_kwargs=True))
+                stack.enter_context(self.model.register_forward_pre_hook(self._begin, with_kwargs=True))
             yield
 
     def finish(self, model: ir.Model) -> None:
         self.states = []
+        kept = sum(getattr(layer, "convolutions", 0) for layer in self._cache)
+        if kept > sum(node.op_type == CONVOLUTION for node in model.graph):
+            raise _unknown("their latest inputs in a way")
         for index, node in enumerate(filter(is_recurrent, model.graph)):
             sizes = list(node.attributes.pop(STATE_SHAPE).as_ints())
             kind = "conv" if node.op_type == CONVOLUTION else "recurrent"
@@ -88,18 +105,31 @@ class Recurrent(Hook):
             model.graph.inputs.append(past)
             model.graph.outputs.append(present)
 
+    def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Masks start at the length that the first layer has seen, whatever its kind."""
+        given = kwargs["past_key_values"]
+        self._cache = given.layers
+        with_keys = [layer for layer in given.layers if getattr(layer, "keys", None) is not None]
+        if not with_keys:
+            mask = kwargs["attention_mask"][:, -kwargs["input_ids"].shape[1] :]
+            kwargs |= {"past_key_values": None, "use_cache": False, "attention_mask": mask}
+            return args, kwargs
+        for layer in given.layers:
+            if isinstance(layer, _Forgetful):
+                layer.seen = with_keys[0].get_seq_length()
+        if self._lightning:  # Such a model insists on its own class of cache.
+            kinds = vars(sys.modules[type(model).__module__]).values()
+            own = next(kind for kind in kinds if hasattr(kind, "set_linear_cache"))()
+            own.layers = given.layers
+            kwargs["past_key_values"] = own
+        return args, kwargs
 
-def _begin(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Masks start at the length that the first layer has seen, whatever its kind."""
-    layers = kwargs["past_key_values"].layers
-    with_keys = [layer for layer in layers if getattr(layer, "keys", None) is not None]
-    if not with_keys:
-        mask = kwargs["attention_mask"][:, -kwargs["input_ids"].shape[1] :]
-        return args, kwargs | {"past_key_values": None, "use_cache": False, "attention_mask": mask}
-    for layer in layers:
-        if isinstance(layer, _Forgetful):
-            layer.seen = with_keys[0].get_seq_length()
-    return args, kwargs
+
+def _unknown(what: str) -> SourceError:
+    return SourceError(
+        f"The model's layers keep {what} that is not supported. Short convolutions, gated delta "
+        "nets, Mamba 1 and 2 and lightning attention are."
+    )
 
 
 def _split(x: Any, at: Any, dim: int = 0, *, split: Any = torch.tensor_split) -> Any:

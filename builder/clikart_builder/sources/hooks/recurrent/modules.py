@@ -1,0 +1,100 @@
+"""Modules that keep a state in code of their own. The export's check proves each against its model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from clikart_builder.sources.hooks.recurrent.nodes import latest, linear_attention
+
+Forward = Callable[..., Any]
+_BYTES = 3
+"""Of a token id. Each is exact in any 16-bit float."""
+
+
+def is_lightning(module: Any) -> bool:
+    return all(hasattr(module, name) for name in ("slope_rate", "qkv_proj", "output_gate"))
+
+
+def lightning(module: Any) -> Forward:
+    """Linear attention whose heads each decay at a fixed rate."""
+    heads = len(module.slope_rate)
+
+    def forward(hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
+        qkv = _masked(module.act_fn(module.qkv_proj(hidden_states)), attention_mask)
+        q, k, v = qkv.reshape(*qkv.shape[:2], heads, -1).split(module.head_dim, dim=-1)
+        decay = -module.slope_rate.reshape(1, 1, heads).expand(*qkv.shape[:2], heads)
+        out = module.norm(linear_attention(q, k, v, decay).flatten(2))
+        return module.out_proj(module.output_gate(hidden_states).sigmoid() * out), None
+
+    return forward
+
+
+def is_windowed(module: Any) -> bool:
+    """Whether it puts its own latest inputs in the cache, and no convolution function reads them."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    names = code.co_names if code else ()
+    return "update_conv_state" in names and not any("causal_conv1d" in name for name in names)
+
+
+def windowed(module: Any) -> Forward | None:
+    """Its result for a token depends on the last few alone. So each token gets its own short
+    sequence of those, which the module takes with no cache."""
+    kept = getattr(module, "context_len", None) or getattr(module, "conv_kernel_size", None)
+    if not isinstance(kept, int):
+        return None
+    original = module.forward
+
+    def forward(*args: Any, conv_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        x = args[0] if args else next(iter(kwargs.values()))
+        if x.is_floating_point():
+            windows = latest(_masked(x, args[2] if args[2:] else conv_mask), kept + 1)
+        else:
+            windows = _latest_ids(x, kept + 1, module.eos_token_id)
+        with patch.multiple(torch, cummax=_cummax, bitwise_xor=_xor):
+            results = original(windows.flatten(0, 1), None)
+
+        def last(result: Tensor) -> Tensor:
+            return result[:, -1].reshape(x.shape[0], x.shape[1], *map(int, result.shape[2:]))
+
+        return last(results) if isinstance(results, Tensor) else tuple(map(last, results))
+
+    return forward
+
+
+def _latest_ids(ids: Tensor, count: int, before_start: int) -> Tensor:
+    """`[B, T, count]`. A state starts as zeros, so it holds each id plus 1."""
+    units = 256 ** torch.arange(_BYTES)
+    digits = torch.div(ids[..., None] + 1, units, rounding_mode="trunc").fmod(256)
+    held = (latest(digits.float(), count).long() * units).sum(-1)
+    return torch.where(held == 0, before_start, held - 1)
+
+
+def _cummax(x: Tensor, dim: int) -> Any:
+    """ONNX has none, and the axis is short."""
+    found = [x.select(dim, 0)]
+    for index in range(1, int(x.shape[dim])):
+        found.append(torch.maximum(found[-1], x.select(dim, index)))
+    return torch.return_types.cummax((torch.stack(found, dim), None))
+
+
+def _xor(a: Tensor, b: Tensor) -> Tensor:
+    """Of int64 that are not negative. TensorRT has no bitwise operators."""
+    units = 2 ** torch.arange(63)
+    ones = sum(torch.div(x[..., None], units, rounding_mode="trunc").fmod(2) for x in (a, b))
+    return _sum_exactly(torch.where(ones == 1, units, 0))
+
+
+def _sum_exactly(terms: Tensor) -> Tensor:
+    """Along the last axis. onnxruntime's ReduceSum takes large integers through floats."""
+    terms = torch.nn.functional.pad(terms, (0, 1))
+    while (size := int(terms.shape[-1]) // 2) > 0:
+        terms = terms[..., :size] + terms[..., size:]
+    return terms[..., 0]
+
+
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask[:, :, None]
