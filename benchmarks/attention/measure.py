@@ -23,7 +23,7 @@ def describe(device: str) -> dict:
     target = torch.empty_like(source)
     # In a graph `copy_` is the driver's copy node. A slow one would flatter us.
     copies = (lambda _: target.copy_(source), lambda _: torch.neg(source, out=target))
-    microseconds = min(_time(copy, 1, device) for copy in copies)
+    microseconds = min(time_calls(copy, 1, device) for copy in copies)
     return {
         "gpu": torch.cuda.get_device_name() if on_gpu else "none: toy sizes on the host shim",
         "torch": torch.__version__,
@@ -45,7 +45,7 @@ def measure(contender: str, case: Case, device: str) -> dict:
     if not wrong <= allowed:
         return {"error": f"wrong by {wrong:.3g}, where {allowed:.3g} is allowed"}
     # Not caught: a failed capture leaves torch's stream and allocator in their capturing state.
-    return {"us": _time(step, len(problem.pools), device)}
+    return {"us": time_calls(step, len(problem.pools), device)}
 
 
 def summary_of(error: Exception) -> str:
@@ -88,7 +88,7 @@ def _ours(problem: Problem):
     return step
 
 
-def _time(step, copies: int, device: str) -> float:
+def time_calls(step, copies: int, device: str) -> float:
     """Microseconds per call: on a GPU, the median over replays of a graph through all copies."""
     if device != "cuda":
         start = time.perf_counter()

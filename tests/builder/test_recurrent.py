@@ -46,7 +46,9 @@ def test_mixed_steps_give_transformers_logits(family):
     bundle = tiny_bundle(family)
     assert {op.kind for op in bundle.manifest.ops} == KINDS[family]
     got = ragged_logits(Runtime.load(bundle), [(1, 20), (40, 1), (1, 1), (3, 23)])
-    torch.testing.assert_close(got, reference(family)(torch.tensor(TOKENS)).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        got, reference(family)(torch.tensor(TOKENS)).logits, atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize("family", [HYBRID, "mamba"])
@@ -165,7 +167,10 @@ def test_onnx_operators_give_the_logits_of_onnx_reference(tmp_path, form):
     onnx.save(model := onnx_decoder(*form), tmp_path / "model.onnx")
     bundle = build(tmp_path / "model.onnx", tmp_path / "out", kv=KV, backend=host.CPU)
     got = ragged_logits(Runtime.load(bundle), [(1, 20), (22, 1), (1, 3)])
-    zeros = {"conv": np.zeros((2, 8, 4), np.float32), "past": np.zeros((2, form[3], 4, 4), np.float32)}
+    zeros = {
+        "conv": np.zeros((2, 8, 4), np.float32),
+        "past": np.zeros((2, form[3], 4, 4), np.float32),
+    }
     (wanted,) = ReferenceEvaluator(model).run(["logits"], zeros | {"ids": np.array(TOKENS)[:, :24]})
     np.testing.assert_allclose(got, wanted, atol=1e-4 * np.abs(wanted).max())
     with pytest.raises(ClikartError, match="recurrent layers.*--layout paged"):  # noqa: RUF043

@@ -23,6 +23,15 @@ OPS = {
     "mamba 2": linear(key_heads=1, delta=False),
     "mamba 1": SelectiveScanParams(channels=20, size=3),
 }
+# As Qwen3.5, Kimi Linear, Nemotron-H, Falcon-H1 and Jamba have them.
+REAL = {
+    "real convolution": CausalConvParams(channels=8192, taps=4, silu=True),
+    "real gated delta": linear(32, 16, 128, 128),
+    "real decay per key": linear(32, 32, 128, 128, decay_per_key=True),
+    "real mamba 2": linear(128, 8, 128, 64, delta=False),
+    "wide mamba 2": linear(24, 1, 256, 128, delta=False),
+    "real mamba 1": SelectiveScanParams(channels=8192, size=16),
+}
 
 
 def random_weights(op, device="cpu"):

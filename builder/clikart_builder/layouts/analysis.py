@@ -74,6 +74,8 @@ def analyze(source: Source, options: BuildOptions, text: Sequence[int] = ()) -> 
     try:
         return _analyze(source, decoder, options.layout or "paged", options)
     except NotPageable as error:
+        if any(map(is_recurrent, decoder.model.graph)):  # The concat layout is no way out.
+            raise ClikartError(f"The model cannot be paged: {error.cause}.") from error
         if options.layout or not decoder.signature.has_encoder:
             raise
         note = f"The layout is concat, since the model cannot be paged: {error.cause}."

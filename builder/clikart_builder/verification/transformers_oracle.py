@@ -39,18 +39,24 @@ class TransformersOracle:
             EncoderDecoderCache,
         )
 
+        from clikart_builder.sources.hooks.recurrent.modules import own_cache
+
         cache = DynamicCache(config=self._checkpoint.model.config)
         # The mask has the window, and the comparison wants every key.
         cache.layers = [
-            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else layer
+            DynamicLayer() if type(layer) is DynamicSlidingWindowLayer else _whole(layer)
             for layer in cache.layers
         ]
+        if (own := own_cache(self._checkpoint.model)) is not None:
+            cache = own
         given: dict[str, Any] = {"past_key_values": cache}
+        # With no attention there are no scores to bound, and the cache goes by another name.
+        size = _CHUNK if self._decoder.signature.kv and own is None else len(tokens)
         if encoder := self._decoder.encoder:
             cache, sample = DynamicCache(), encoder_of(tokens, encoder.samples)
             given = {name: torch.from_numpy(array) for name, array in sample.items()}
             given["past_key_values"] = EncoderDecoderCache(cache, DynamicCache())
-        chunks = [self._step(ids, given) for ids in torch.tensor([tokens]).split(_CHUNK, dim=1)]
+        chunks = [self._step(ids, given) for ids in torch.tensor([tokens]).split(size, dim=1)]
         found = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
         if len(found) < len(self._names):  # Only the export has a name for these.
             (exported,) = Oracle(self._decoder).run([tokens])
@@ -78,3 +84,12 @@ class TransformersOracle:
         for index, state in enumerate(output.get(HIDDEN_STATES) or ()):
             named[f"{HIDDEN_STATES}.{index}"] = named[HIDDEN_STATES] = state
         return {name: named[name][0].numpy() for name in self._names if name in named}
+
+
+def _whole(layer: Any) -> Any:
+    """A layer with recurrent state and a window of keys, as one that keeps them all."""
+    from transformers import cache_utils
+
+    if type(layer).__name__ != "LinearAttentionAndSlidingWindowAttentionLayer":
+        return layer
+    return cache_utils.LinearAttentionAndFullAttentionLayer(layer.number_of_states)

@@ -39,7 +39,7 @@ def test_a_failure_while_timing_gives_up_the_process(monkeypatch):
     def fail(*_):
         raise RuntimeError("the capture was invalidated")
 
-    monkeypatch.setattr(measure, "_time", fail)
+    monkeypatch.setattr(measure, "time_calls", fail)
     with pytest.raises(RuntimeError, match="capture"):
         measure.measure("flash-sdpa", toy_cases()[1], "cpu")
 

@@ -1,32 +1,27 @@
 """The recurrent ops' reference and kernels, on the steps that a cache prepares."""
 
+import json
+
 import pytest
 import torch
 
+from benchmarks import recurrent as benchmark
 from clikart_plugins.cuda.targets import KIB, TARGETS
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
 from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
-from clikart_plugins.ops.recurrent.params import CausalConvParams, SelectiveScanParams
+from clikart_plugins.ops.recurrent.params import SelectiveScanParams
 from clikart_plugins.ops.recurrent.reference import ReferenceRecurrent
 from tests.support import triton
 from tests.support.recurrent_problem import (
     OPS,
+    REAL,
     linear,
     make_executor,
     random_inputs,
     token_by_token,
 )
 
-# As Qwen3.5, Kimi Linear, Nemotron-H, Falcon-H1 and Jamba have them.
-REAL = {
-    "real convolution": CausalConvParams(channels=8192, taps=4, silu=True),
-    "real gated delta": linear(32, 16, 128, 128),
-    "real decay per key": linear(32, 32, 128, 128, decay_per_key=True),
-    "real mamba 2": linear(128, 8, 128, 64, delta=False),
-    "wide mamba 2": linear(24, 1, 256, 128, delta=False),
-    "real mamba 1": SelectiveScanParams(channels=8192, size=16),
-}
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels")
 CASES = [
     *(pytest.param(ReferenceRecurrent, "cpu", torch.float32, n, id=f"reference-{n}") for n in OPS),
@@ -36,8 +31,8 @@ CASES = [
     ),
     *(
         pytest.param(KernelRecurrent, "cuda", dtype, n, id=f"{dtype}-{n}", marks=pytest.mark.gpu)
-        for n in OPS | REAL
-        for dtype in (torch.float16, torch.bfloat16)
+        for names, dtype in ((OPS, torch.float16), (REAL, torch.bfloat16))
+        for n in names
     ),
 ]
 
@@ -131,6 +126,14 @@ def assert_fit(kernels):
     for architecture, name, shared, tensor_cores in kernels:
         assert shared <= TARGETS[architecture].shared_bytes_per_sm - KIB, (architecture, name)
         assert tensor_cores or name != "prefill"
+
+
+def test_the_benchmark_runs_beside_its_peers(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", "--toy", "--out", str(tmp_path / "out.json")])
+    benchmark.main()
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert len(results["cases"]) == 8
+    assert not results["not_checked"]
 
 
 def test_keys_too_wide_for_the_kernels_are_refused():

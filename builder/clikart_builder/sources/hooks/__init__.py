@@ -8,8 +8,8 @@ from clikart_builder.sources.hooks.operators import PlainOperators
 from clikart_builder.sources.hooks.recurrent.hook import Recurrent
 
 HOOKS: list[type[Hook]] = [
-    Recurrent,
     LatentAndSparse,
+    Recurrent,
     KeysAndValues,
     Experts,
     PlainOperators,

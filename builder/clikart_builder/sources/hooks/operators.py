@@ -47,6 +47,11 @@ def _cumsum(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.cumsum(x.long() if x.dtype == torch.bool else x, *args, **kwargs)
 
 
+def _scatter(x: Any, dim: int, index: Any, src: Any = None, **kwargs: Any) -> torch.Tensor:
+    given = [] if src is None else [int(src) if isinstance(src, bool) else src]
+    return torch._C.TensorBase.scatter_(x, dim, index, *given, **kwargs)
+
+
 def _repeat_interleave(x: Any, repeats: Any, dim: int | None = None, **kwargs: Any) -> torch.Tensor:
     if dim is None or not isinstance(repeats, int):
         return torch.repeat_interleave(x, repeats, dim, **kwargs)
@@ -65,7 +70,12 @@ class PlainOperators(Hook):
                 view_as_complex=lambda pairs: _Complex(pairs[..., 0], pairs[..., 1]),
                 view_as_real=lambda number: torch.stack([number.real, number.imag], dim=-1),
             ),
-            patch.multiple(torch.Tensor, cumsum=_cumsum, repeat_interleave=_repeat_interleave),
+            patch.multiple(
+                torch.Tensor,
+                cumsum=_cumsum,
+                scatter_=_scatter,
+                repeat_interleave=_repeat_interleave,
+            ),
             patch.object(torch.nn.functional, "rms_norm", _rms_norm),
         ):
             yield

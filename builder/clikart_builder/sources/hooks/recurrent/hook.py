@@ -83,7 +83,9 @@ class Recurrent(Hook):
                     for name, function in _stand_ins(file).items():
                         stack.enter_context(patch.object(file, name, function))
                 stack.enter_context(patch.object(torch, "tensor_split", _split))
-                stack.enter_context(self.model.register_forward_pre_hook(self._begin, with_kwargs=True))
+                stack.enter_context(
+                    self.model.register_forward_pre_hook(self._begin, with_kwargs=True)
+                )
             yield
 
     def finish(self, model: ir.Model) -> None:
@@ -107,7 +109,8 @@ class Recurrent(Hook):
 
     def _begin(self, model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Masks start at the length that the first layer has seen, whatever its kind."""
-        given = kwargs["past_key_values"]
+        if (given := kwargs.get("past_key_values")) is None:  # Another hook is trying the model.
+            return args, kwargs
         self._cache = given.layers
         with_keys = [layer for layer in given.layers if getattr(layer, "keys", None) is not None]
         if not with_keys:
@@ -117,9 +120,7 @@ class Recurrent(Hook):
         for layer in given.layers:
             if isinstance(layer, _Forgetful):
                 layer.seen = with_keys[0].get_seq_length()
-        if self._lightning:  # Such a model insists on its own class of cache.
-            kinds = vars(sys.modules[type(model).__module__]).values()
-            own = next(kind for kind in kinds if hasattr(kind, "set_linear_cache"))()
+        if (own := modules.own_cache(model)) is not None:
             own.layers = given.layers
             kwargs["past_key_values"] = own
         return args, kwargs
@@ -143,7 +144,7 @@ def _split(x: Any, at: Any, dim: int = 0, *, split: Any = torch.tensor_split) ->
 @cache
 def _stand_ins(file: Any) -> dict[str, Any]:
     """For the functions of one of the model's files, by their names."""
-    found = {}
+    found, unequal = {}, {}
     for name, function in vars(file).items():
         if getattr(function, "__module__", None) != file.__name__:
             continue
@@ -155,10 +156,13 @@ def _stand_ins(file: Any) -> dict[str, Any]:
         parameters = tuple(inspect.signature(function).parameters)
         for stand_in in STAND_INS:
             if parameters[: len(stand_in.parameters)] == stand_in.parameters:
-                if not equals(function, stand_in):
-                    raise SourceError(
-                        f"The model's recurrent layers use {file.__name__}.{name}, which does not "
-                        "compute what the library function of the same signature does."
-                    )
-                found[name] = stand_in.function
+                if equals(function, stand_in):
+                    found[name] = stand_in.function
+                else:  # It may be the same layer's function for single tokens.
+                    unequal[stand_in.function] = name
+    for function in unequal.keys() - found.values():
+        raise SourceError(
+            f"The model's recurrent layers use {file.__name__}.{unequal[function]}, which does not "
+            "compute what the library function of the same signature does."
+        )
     return found

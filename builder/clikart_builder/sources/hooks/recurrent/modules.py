@@ -1,6 +1,7 @@
-"""Modules that keep a state in code of their own. The export's check proves each against its model."""
+"""Modules that keep a state in code of their own. The export's check proves each form."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
@@ -19,14 +20,23 @@ def is_lightning(module: Any) -> bool:
     return all(hasattr(module, name) for name in ("slope_rate", "qkv_proj", "output_gate"))
 
 
+def own_cache(model: Any) -> Any:
+    """An empty cache of the class that a model with lightning attention insists on, or None."""
+    kinds = vars(sys.modules[type(model).__module__]).values()
+    return next((kind() for kind in kinds if hasattr(kind, "set_linear_cache")), None)
+
+
 def lightning(module: Any) -> Forward:
     """Linear attention whose heads each decay at a fixed rate."""
-    heads = len(module.slope_rate)
+    heads, slopes = len(module.slope_rate), module.get_slope_rate()
+    # A 16-bit checkpoint holds rounded slopes, and tables of the exact ones, which prefill uses.
+    if not torch.allclose(slopes, module.slope_rate, rtol=2**-8, atol=0):
+        slopes = module.slope_rate
 
     def forward(hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
         qkv = _masked(module.act_fn(module.qkv_proj(hidden_states)), attention_mask)
         q, k, v = qkv.reshape(*qkv.shape[:2], heads, -1).split(module.head_dim, dim=-1)
-        decay = -module.slope_rate.reshape(1, 1, heads).expand(*qkv.shape[:2], heads)
+        decay = -slopes.reshape(1, 1, heads).expand(*qkv.shape[:2], heads)
         out = module.norm(linear_attention(q, k, v, decay).flatten(2))
         return module.out_proj(module.output_gate(hidden_states).sigmoid() * out), None
 
@@ -34,7 +44,7 @@ def lightning(module: Any) -> Forward:
 
 
 def is_windowed(module: Any) -> bool:
-    """Whether it puts its own latest inputs in the cache, and no convolution function reads them."""
+    """Whether it puts its own latest inputs in the cache, for no convolution function."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     names = code.co_names if code else ()
     return "update_conv_state" in names and not any("causal_conv1d" in name for name in names)
