@@ -43,9 +43,9 @@ def ragged_logits(runtime, counts):
 
 @pytest.mark.parametrize("family", KINDS)
 def test_mixed_steps_give_transformers_logits(family):
-    bundle = tiny_bundle(family)
-    assert {op.kind for op in bundle.manifest.ops} == KINDS[family]
-    got = ragged_logits(Runtime.load(bundle), [(1, 20), (40, 1), (1, 1), (3, 23)])
+    runtime = Runtime.load(tiny_bundle(family))
+    assert {op.kind for op in runtime.bundle.manifest.ops} == KINDS[family]
+    got = ragged_logits(runtime, [(1, 20), (40, 1), (1, 1), (3, 23)])
     torch.testing.assert_close(
         got, reference(family)(torch.tensor(TOKENS)).logits, atol=1e-3, rtol=0
     )

@@ -11,6 +11,7 @@ from clikart_builder.decoder.load import Decoder
 from clikart_builder.decoder.lowering.experts import lacks_cpu_kernel
 from clikart_builder.graph.edit import tidy
 from clikart_builder.graph.evaluate import Evaluator
+from clikart_builder.graph.recurrent import CONVOLUTION, LINEAR_ATTENTION
 from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.signature import Input, Signature
 from clikart_trt.check.answers import Answer, EncoderInputs, Sequences, encoder_of
@@ -36,6 +37,10 @@ class Oracle:
         nodes = decoder.original.graph
         on_cpu = not any(n.op_type == "GroupQueryAttention" and any(n.inputs[14:16]) for n in nodes)
         on_cpu = on_cpu and not any(map(lacks_cpu_kernel, nodes))
+        # It runs its own recurrent operators. ONNX's come with an opset that it may not know.
+        on_cpu = on_cpu and not any(
+            n.op_type in (CONVOLUTION, LINEAR_ATTENTION) and not n.domain for n in nodes
+        )
         model = tidy(model or (decoder.original if on_cpu else decoder.model))
         for node in model.graph:
             # These trade accuracy for speed, and keep only a window of the cache.

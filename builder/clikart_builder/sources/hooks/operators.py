@@ -52,6 +52,11 @@ def _scatter(x: Any, dim: int, index: Any, src: Any = None, **kwargs: Any) -> to
     return torch._C.TensorBase.scatter_(x, dim, index, *given, **kwargs)
 
 
+def _unflatten(x: Any, dim: int, sizes: Any) -> torch.Tensor:
+    dim %= x.ndim
+    return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
+
+
 def _repeat_interleave(x: Any, repeats: Any, dim: int | None = None, **kwargs: Any) -> torch.Tensor:
     if dim is None or not isinstance(repeats, int):
         return torch.repeat_interleave(x, repeats, dim, **kwargs)
@@ -74,6 +79,7 @@ class PlainOperators(Hook):
                 torch.Tensor,
                 cumsum=_cumsum,
                 scatter_=_scatter,
+                unflatten=_unflatten,
                 repeat_interleave=_repeat_interleave,
             ),
             patch.object(torch.nn.functional, "rms_norm", _rms_norm),

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from clikart_builder.model_files import SourceError
 from clikart_builder.sources.hooks.recurrent.nodes import latest, linear_attention
 
 Forward = Callable[..., Any]
@@ -28,10 +29,13 @@ def own_cache(model: Any) -> Any:
 
 def lightning(module: Any) -> Forward:
     """Linear attention whose heads each decay at a fixed rate."""
-    heads, slopes = len(module.slope_rate), module.get_slope_rate()
-    # A 16-bit checkpoint holds rounded slopes, and tables of the exact ones, which prefill uses.
-    if not torch.allclose(slopes, module.slope_rate, rtol=2**-8, atol=0):
-        slopes = module.slope_rate
+    heads, slopes = len(module.slope_rate), module.slope_rate
+    if not torch.allclose(module.decay_factors(slopes)[0], module.query_decay, rtol=1e-5):
+        raise SourceError(
+            "The checkpoint's lightning attention has rounded decay tables that are no powers of "
+            "its slopes, so no recurrence equals it. Remove the tensors named slope_rate and "
+            "*_decay from it, and the model computes them exactly."
+        )
 
     def forward(hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
         qkv = _masked(module.act_fn(module.qkv_proj(hidden_states)), attention_mask)
