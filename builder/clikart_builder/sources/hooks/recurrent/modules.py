@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -82,7 +83,7 @@ def windowed(module: Any) -> Forward | None:
 def _latest_ids(ids: Tensor, count: int, before_start: int) -> Tensor:
     """`[B, T, count]`. A state starts as zeros, so it holds each id plus 1."""
     units = 256 ** torch.arange(_BYTES)
-    digits = torch.div(ids[..., None] + 1, units, rounding_mode="trunc").fmod(256)
+    digits = torch.div(ids[..., None] + 1, units, rounding_mode="trunc") % 256
     held = (latest(digits.float(), count).long() * units).sum(-1)
     return torch.where(held == 0, before_start, held - 1)
 
@@ -92,14 +93,14 @@ def _cummax(x: Tensor, dim: int) -> Any:
     found = [x.select(dim, 0)]
     for index in range(1, int(x.shape[dim])):
         found.append(torch.maximum(found[-1], x.select(dim, index)))
-    return torch.return_types.cummax((torch.stack(found, dim), None))
+    return SimpleNamespace(values=torch.stack(found, dim))
 
 
 def _xor(a: Tensor, b: Tensor) -> Tensor:
     """Of int64 that are not negative. TensorRT has no bitwise operators."""
     units = 2 ** torch.arange(63)
-    ones = sum(torch.div(x[..., None], units, rounding_mode="trunc").fmod(2) for x in (a, b))
-    return _sum_exactly(torch.where(ones == 1, units, 0))
+    a, b = (torch.div(x[..., None], units, rounding_mode="trunc") % 2 for x in (a, b))
+    return _sum_exactly((a != b).long() * units)
 
 
 def _sum_exactly(terms: Tensor) -> Tensor:
