@@ -1,6 +1,6 @@
 """Perplexity, size and CPU speed of a model under each `--quantize` setting.
 
-python benchmarks/quantization.py [--model ID] [--text FILE] [--windows N]
+python -m benchmarks.quantization [--model ID] [--text FILE] [--windows N]
 """
 
 import argparse
@@ -36,13 +36,13 @@ def decode_milliseconds(runtime):
     return 1e3 * min(times)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="Default: Python's language reference.")
     parser.add_argument("--windows", type=int, default=8, help=f"Of {WINDOW} tokens each.")
     parser.add_argument("--backend", default="onnxruntime")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     text = options.text.read_text("utf-8") if options.text else "\n".join(topics.values())
     tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model).encode(text, verbose=False))
     windows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)

@@ -47,7 +47,8 @@ class Footprint:
 
     def disk(self, options: BuildOptions, backends: list[str]) -> int:
         """The bundle, and the graph that TensorRT reads, which goes when its plan is written."""
-        written = peak = 0.0
+        # The quantized weights lie in the cache folder until the build ends.
+        written = peak = self.values * _BYTES_PER_VALUE.get(options.quantize or "", 0.0)
         for name in backends:
             written += self.values * self._width(name, options)
             peak = max(peak, written + (0 if name == host.CPU else self._at_once(name, options)))

@@ -44,6 +44,7 @@ def describe(
     return {
         "kind": "bundle",
         "source": manifest.source,
+        "quantizing": manifest.quantizing and asdict(manifest.quantizing),
         **_describe_graph(manifest),
         "backends": {
             name: asdict(a) | {"files": a.files} for name, a in manifest.artifacts.items()

@@ -68,7 +68,7 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
         if source.checkpoint:
             _announce(footprint_of(source), options, backends, writer.folder, show)
         if options.quantize:
-            with show.stage(f"Quantize to {options.quantize}"):
+            with show.stage(f"Quantize to {options.quantize}", passes=1):
                 source = quantized_source(source, options.quantize)
         tokenizer = source.save_tokenizer(writer.folder / _TOKENIZER)
         title = "Export, detect and rewrite" if source.checkpoint else "Detect and rewrite"
@@ -151,7 +151,7 @@ def _quantizing(
         return None
     is_text = tokenizer is not None and analysis.signature.id_count
     tokens = samples.tokens[0][: len(tokenizer.encode(PROSE)) if is_text else None]
-    with show.stage("Run the source as it was"):
+    with show.stage("Run the source as it was", passes=1):
         cost = measure_quantizing(source, analysis, tokens, samples.answers[0].logits)
     show.say(
         f"On {cost.tokens} {'tokens of text' if is_text else 'random tokens'}, {cost.element} has "

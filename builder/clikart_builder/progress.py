@@ -4,10 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import onnx_ir as ir
 from rich.console import Console
 from rich.filesize import decimal
 
 from clikart_builder import meter
+from clikart_builder.graph.quantized import Dequantized
 from clikart_builder.layouts.analysis import Analysis
 from clikart_plugins.state import state_bytes
 from clikart_trt.bundle.manifest import values_per_token
@@ -63,9 +65,7 @@ class Progress:
         encoder = analysis.decoder.encoder
         models = [analysis.model, *([encoder.model] if encoder else [])]
         tensors = [v.const_value for model in models for v in model.graph.initializers.values()]
-        weights = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-        floats = sum(t.nbytes for t in tensors if t is not None and t.dtype.is_floating_point())
-        on_gpu = weights if dtype == "float32" else weights - floats // 2
+        on_gpu = sum(_engine_bytes(tensor, dtype) for tensor in tensors if tensor is not None)
         on_gpu += sum(op.weight_bytes for op in analysis.ops)
         per_token = 2 * values_per_token(analysis.layout, signature, analysis.ops)
         cross = sum(s.values_per_token * s.encoder_len for s in analysis.layers if s.encoder_len)
@@ -75,3 +75,10 @@ class Progress:
             f"Memory estimate: a GPU needs {decimal(on_gpu)} for weights and {decimal(per_token)} "
             f"a token for a 16-bit cache ({decimal(cache)} at the full range), plus activations."
         )
+
+
+def _engine_bytes(tensor: ir.TensorProtocol, dtype: str) -> int:
+    if isinstance(tensor, Dequantized):
+        return tensor.weight.nbytes
+    halved = dtype != "float32" and tensor.dtype.is_floating_point()
+    return tensor.nbytes // (2 if halved else 1)

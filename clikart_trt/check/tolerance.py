@@ -9,6 +9,9 @@ from clikart_trt.bundle.manifest import Manifest, Rounding
 MARGIN = 5
 """A GPU sums in another order, rounds the attention weights too, and sees other tokens. Its error
 is another draw of the measured one, and seldom twice as large."""
+QUANTIZED_MARGIN = 2.5
+"""For a typical token, where activations are quantized. That error is large, and is the same on
+any device but for the values that tip to the next step."""
 LEAST = {"float32": 5e-4, "float16": 4e-3, "bfloat16": 3e-2}
 """In case the build's draw was a lucky one."""
 UNMEASURED = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2}
@@ -39,6 +42,7 @@ def tolerance_for(manifest: Manifest, backend: str, cache: torch.dtype) -> Toler
     coarser = eps > torch.finfo(getattr(torch, artifact.attention_dtype)).eps
     share = coarser * eps / torch.finfo(torch.float8_e4m3fn).eps
     largest = max(least, MARGIN * (dense.largest + share * fp8.largest))
-    typical = max(least, MARGIN * (dense.typical + share * fp8.typical))
+    margin = QUANTIZED_MARGIN if artifact.activations else MARGIN
+    typical = max(least, margin * dense.typical + MARGIN * share * fp8.typical)
     tipped = max(dense.tipped, coarser * fp8.tipped)
     return Tolerance(dtype, largest, typical, max(largest, 2 * eps), tipped, eps)

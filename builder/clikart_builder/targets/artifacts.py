@@ -16,7 +16,7 @@ from clikart_builder.options import BuildOptions
 from clikart_builder.precision.convert import convert, sum_in_float32
 from clikart_builder.precision.encoder import convert_encoder
 from clikart_builder.precision.error import measure_rounding
-from clikart_builder.precision.quantized.cpu import CpuWriter
+from clikart_builder.precision.quantized.cpu import CpuWriter, loaded_bytes
 from clikart_builder.precision.quantized.restate import restate
 from clikart_builder.progress import Progress
 from clikart_builder.targets.cost import PlanCost, total_cost
@@ -56,7 +56,7 @@ class ArtifactMaker:
             write_models(graphs, [self.folder / file for file in files], SHARED_WEIGHTS)
         models = [model, encoder] if encoder else [model]
         tensors = (value.const_value for m in models for value in m.graph.initializers.values())
-        loaded = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        loaded = sum(loaded_bytes(tensor) for tensor in tensors if tensor is not None)
         if encoder:
             write_model(widened_in_graph(encoder), self.folder / CPU_FILE)
         return Artifact(

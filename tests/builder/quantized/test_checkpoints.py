@@ -138,7 +138,9 @@ def write(folder, config, pack, family="llama", also=(), **settings):
     floats, stored = load_file(source / "model.safetensors"), {}
     for name, weight in floats.items():
         module = name.removesuffix("weight")
-        skipped = "o_proj" in name or ".gate." in name or not (".0." in name or ".1." in name)
+        skipped = (
+            "1.self_attn.o_proj" in name or ".gate." in name or not (".0." in name or ".1." in name)
+        )
         if weight.ndim != 2 or (skipped and module not in also):
             stored[name] = weight
             continue
@@ -171,7 +173,7 @@ def assert_weights(folder, model):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_the_weights_that_were_packed(name, tmp_path):
     weights = assert_weights(*write(tmp_path, *FORMATS[name]))
-    assert sum(hasattr(weight, "quantized") for weight in weights.values()) == 12
+    assert sum(hasattr(weight, "quantized") for weight in weights.values()) == 13
 
 
 @pytest.mark.parametrize(
@@ -261,5 +263,5 @@ def test_zero_points_add_one_kernel_to_each_group_of_products(tmp_path):
         return tensors | {"qzeros": torch.full_like(tensors["qzeros"], -0x77777778)}, weight
 
     config = FORMATS["awq"][0]
-    # Two layers, each with q, k and v, then gate and up, and then down.
-    assert 0 < kernels("zeros", config, awq) - kernels("plain", config, symmetric) <= 2 * 3
+    # Two layers, each with q, k and v, then gate and up, and then down. The first has o too.
+    assert 0 < kernels("zeros", config, awq) - kernels("plain", config, symmetric) <= 2 * 3 + 1

@@ -1,6 +1,7 @@
 """Quantized weights as onnxruntime's CPU kernels take them."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from clikart_builder.precision.quantized.restate import Operand
 ORT_DOMAIN = "com.microsoft"
 INT8_PRODUCTS = 4
 """The `accuracy_level` at which MatMulNBits quantizes each block of its input."""
+_FLOAT_PRODUCTS = 1
 _BLOCKS = (16, 32, 64, 128, 256)
 _UINT8 = ir.DataType.UINT8
 _TWICE_FP4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
@@ -32,20 +34,14 @@ class CpuWriter:
             x, weight = regroup(x, weight, [min(weight.block[1], weight.shape[1])])
             return op.MatMul(x.value, _expanded_at_load(weight))
         x, weight = regroup(x, weight, _BLOCKS)
-        (n, k), bits = weight.shape, ELEMENTS[weight.element].bitwidth
-        in_int8 = self.activations and weight.activations and weight.activations.element == "int8"
-        if in_int8:
+        if self.activations and weight.activations and weight.activations.element == "int8":
             self.quantized.add("int8")
-        return op.MatMulNBits(
-            x.value,
-            *_operands(weight, [n, weight.grid[1], weight.block[1] * bits // 8]),
-            domain=ORT_DOMAIN,
-            K=k,
-            N=n,
-            bits=bits,
-            block_size=weight.block[1],
-            accuracy_level=INT8_PRODUCTS if in_int8 else 1,
-        )
+            return _product(x, weight, INT8_PRODUCTS)
+        if weight.element == "int4":
+            return _product(x, weight, _FLOAT_PRODUCTS)
+        # With float products onnxruntime expands 8-bit weights in each step, which takes 12 times
+        # as long for one token as two 4-bit products do.
+        return op.Add(*(_product(x, _half(weight, shift), _FLOAT_PRODUCTS) for shift in (4, 0)))
 
     def lookup(self, ids: ir.Value, weight: Quantized) -> ir.Value | None:
         width, bits = weight.shape[1], ELEMENTS[weight.element].bitwidth
@@ -58,6 +54,34 @@ class CpuWriter:
         codes, *rest = _operands(weight, [weight.shape[0], width * bits // 8])
         how = {"bits": bits, "block_size": weight.block[1], "gather_axis": 0, "quantize_axis": 1}
         return op.GatherBlockQuantized(codes, ids, *rest, domain=ORT_DOMAIN, **how)
+
+
+def loaded_bytes(tensor: ir.TensorProtocol) -> int:
+    """What a constant of the graph takes once it is loaded. FP8 is expanded then."""
+    return 4 * tensor.size if tensor.dtype == ELEMENTS["fp8"] else tensor.nbytes
+
+
+def _product(x: Operand, weight: Quantized, accuracy_level: int) -> ir.Value:
+    (n, k), bits, size = weight.shape, ELEMENTS[weight.element].bitwidth, weight.block[1]
+    how = {"K": k, "N": n, "bits": bits, "block_size": size, "accuracy_level": accuracy_level}
+    operands = _operands(weight, [n, weight.grid[1], size * bits // 8])
+    return op.MatMulNBits(x.value, *operands, domain=ORT_DOMAIN, **how)
+
+
+def _half(weight: Quantized, shift: int) -> Quantized:
+    """The high or the low four bits of int8 codes, and of their zero points."""
+
+    def bits(numbers: np.ndarray) -> np.ndarray:
+        return numbers >> 4 if shift else (numbers & 15) - 8
+
+    zeros = weight.zeros or (None if shift else partial(np.zeros, weight.grid))
+    return replace(
+        weight,
+        element="int4",
+        codes=lambda: bits(weight.codes()),
+        zeros=(lambda: bits(zeros().astype(np.int8))) if zeros else None,
+        factor=weight.factor * (1 << shift),
+    )
 
 
 def _operands(weight: Quantized, shape: list[int]) -> list[ir.TensorProtocol]:

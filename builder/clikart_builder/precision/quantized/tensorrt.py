@@ -12,7 +12,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from clikart_builder.graph.edit import FLOAT, constant, derived, make_node, op
+from clikart_builder.graph.edit import FLOAT, MOVERS, constant, derived, make_node, op, operand
 from clikart_builder.graph.quantized import (
     ELEMENTS,
     Element,
@@ -23,6 +23,7 @@ from clikart_builder.graph.quantized import (
 )
 from clikart_builder.precision.quantized.blocks import in_blocks, regroup, smoothed, stored
 from clikart_builder.precision.quantized.restate import Operand
+from clikart_plugins.ops.base import DOMAIN
 
 INT4_BLOCKS = (16, 32, 64, 128)
 DOCUMENTED_INT4_BLOCKS = (64, 128)
@@ -99,19 +100,20 @@ class TensorRtWriter:
         scales = derived(lambda: weight.scales().astype(_FP8.numpy()), _FP8, weight.grid)
         codes = stored(weight.packed, ELEMENTS["fp4"], weight.shape)
         matrix = _from_nvfp4(constant(codes), constant(scales), weight.factor)
-        if len(x.value.shape or ()) not in (2, 3) or not self._quantizes(weight):
+        if not self._quantizes(weight):
             return _matmul(x, op.Transpose(op.Cast(matrix, to=x.dtype)))
         assert weight.activations is not None and weight.activations.scale
         scale = weight.activations.scale
 
         def rounded(value: ir.Value) -> ir.Value:
             how = {"axis": -1, "block_size": 16, "scale_type": int(_FP8)}
-            wide = op.Cast(value, to=FLOAT)
+            wide = op.Reshape(op.Cast(value, to=FLOAT), [-1, weight.shape[1]])
             node = make_node(FP4_QUANTIZE, wide, scale, outputs=2, domain=TRT_DOMAIN, **how)
             return _from_nvfp4(node.outputs[0], node.outputs[1], scale)
 
         product = op.MatMul(x.form(("fp4", scale), rounded).value, op.Transpose(matrix))
-        return op.Cast(product, to=x.dtype)
+        shape = op.Concat(op.Shape(x.value, end=-1), [weight.shape[0]], axis=0)
+        return op.Cast(op.Reshape(product, shape), to=x.dtype)
 
     def _in_int4_blocks(self, x: Operand, weight: Quantized) -> ir.Value:
         """A sum of int4 products, plus each block's mean of x times what those leave out.
@@ -119,6 +121,9 @@ class TensorRtWriter:
         That is the zero point, and under a scale that must be positive, q * s = ~q * |s| + |s|.
         """
         (n, k), size, blocks = weight.shape, weight.block[1], weight.grid[1]
+
+        # TensorRT takes int4 columns only in eights.
+        columns = blocks if _follows_an_op(x.value) else blocks + -blocks % 8
 
         def scales() -> np.ndarray:
             """`[blocks, N]`, as the engine has them."""
@@ -142,15 +147,15 @@ class TensorRtWriter:
             signed, flips = scales(), flipped()
             left = np.where(flips, -signed, signed) * (flips + 8 * (weight.element == "int8"))
             left -= weight.zeros().T.astype(np.float32) * signed if weight.zeros else 0
-            return np.pad(left * size, ((0, -blocks % 8), (0, 0))).astype(x.dtype.numpy(), "C")
+            return np.pad(left * size, ((0, columns - blocks), (0, 0))).astype(x.dtype.numpy(), "C")
 
         terms = [
             _int4_product(x, partial(codes, digit), partial(factors, times), (k, n), size)
             for digit, times in _int4_digits(weight.element)
         ]
         if weight.zeros or weight.element == "int8" or flipped().any():
-            means = x.form(("means", size), lambda _: _block_means(x, blocks, size))
-            terms.append(_matmul(means, derived(rest, x.dtype, [blocks + -blocks % 8, n])))
+            means = x.form(("means", size), lambda _: _block_means(x, blocks, size, columns))
+            terms.append(_matmul(means, derived(rest, x.dtype, [columns, n])))
         if len(terms) == 1:
             return terms[0]
         return op.Cast(reduce(op.Add, (op.Cast(term, to=FLOAT) for term in terms)), to=x.dtype)
@@ -213,12 +218,22 @@ def _int4_digits(element: Element) -> Iterator[tuple[Callable[[np.ndarray], np.n
         yield (lambda q: (q & 15) - 8), 1
 
 
-def _block_means(x: Operand, blocks: int, size: int) -> ir.Value:
+def _follows_an_op(x: ir.Value) -> bool:
+    while (maker := x.producer()) and maker.op_type in MOVERS:
+        x = operand(maker, 0)
+    return maker is not None and maker.domain == DOMAIN
+
+
+def _block_means(x: Operand, blocks: int, size: int, columns: int) -> ir.Value:
     """As a few more columns of the int4 product, they cost no kernel. A reduction costs one.
 
-    TensorRT takes the columns only in eights.
+    Right after one of our ops it is the other way round: TensorRT does not join two products there,
+    and a reduction joins the kernel that reshapes x.
     """
-    columns = blocks + -blocks % 8
+    if _follows_an_op(x.value):
+        shape = op.Concat(op.Shape(x.value, end=-1), [blocks, size], axis=0)
+        means = op.ReduceMean(op.Reshape(op.Cast(x.value, to=FLOAT), shape), [-1], keepdims=0)
+        return op.Cast(means, to=x.dtype)
     return _int4_product(
         x,
         lambda: pack_nibbles(np.eye(blocks, columns, dtype=np.int8).repeat(size, 0).reshape(-1)),

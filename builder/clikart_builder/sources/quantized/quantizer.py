@@ -9,6 +9,7 @@ import onnx_ir as ir
 import torch
 from onnxruntime.capi._pybind_state import quantize_matmul_4bits
 
+from clikart_builder import meter
 from clikart_builder.graph.quantized import Element, Quantized, Read, signed, unpack
 from clikart_builder.model_files import SourceError
 from clikart_plugins.cuda.diskcache import cache_folder
@@ -37,6 +38,7 @@ class Quantizer:
                 raise SourceError(f"{name} holds numbers that are not finite, or are too large.")
             self._file.write(codes.data)
             scales.append(factors)
+            meter.read(rows.numel())
         stored = self._since(start, codes.dtype, shape[:-1])
         start = self._file.tell()
         self._file.write(np.concatenate(scales).data)
