@@ -15,6 +15,7 @@ from clikart_builder.targets.plans import backends_for_host, build_plans
 from clikart_plugins.cuda import diskcache
 from clikart_trt import ClikartError
 from clikart_trt.backends import host
+from clikart_trt.bundle.signature import Signature
 from clikart_trt.specs import Profile
 from tests.builder.test_forms import built
 from tests.support import double, forms, toy
@@ -43,7 +44,7 @@ class TestRealRtx:
     def test_pieces_with_external_weights_become_plans(self, tmp_path):
         folder = tmp_path / "modèle à tester"
         folder.mkdir()
-        _, profiles = make_profiles([toy.KV], "paged", None, toy.LAYERS)
+        _, profiles = make_profiles([toy.KV], "paged", Signature.plain(toy.VOCAB), toy.LAYERS)
         done = []
         graphs = toy.write_graphs(folder)
         files = plans(folder, graphs, profiles=profiles, on_plan=done.append)
@@ -104,7 +105,7 @@ class TestRealRtx:
 
     def test_the_plugin_is_never_registered(self, tmp_path):
         """Were it registered, the parser would abort the process instead."""
-        _, profiles = make_profiles([toy.KV], "paged", None, toy.LAYERS)
+        _, profiles = make_profiles([toy.KV], "paged", Signature.plain(toy.VOCAB), toy.LAYERS)
         with pytest.raises(ClikartError, match="KVCacheAttention"):
             plans(tmp_path, toy.write_graphs(tmp_path, piecewise=False), profiles=profiles)
 
