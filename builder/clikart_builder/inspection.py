@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from clikart_builder.garbage import collecting_seldom
 from clikart_builder.layouts.profiles import polygraphy_flags, trtexec_flags, without_added
 from clikart_builder.options import BuildOptions
 from clikart_plugins.errors import ClikartError
@@ -27,6 +28,7 @@ def is_bundle(target: str | os.PathLike[str]) -> bool:
     return (folder / MANIFEST).is_file() and not (folder / "config.json").exists()
 
 
+@collecting_seldom()
 def describe(
     target: str | os.PathLike[str], *, trust_remote_code: bool = False, **options: Any
 ) -> dict[str, Any]:

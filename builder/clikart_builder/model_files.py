@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def digest_of(files: Sequence[Path], changes: Sequence[object] = ()) -> str:
     """Names the content of `files`, and `changes` to it."""
-    parts = [*(record_of(file).xxh128 for file in files), *map(repr, changes)]
+    with ThreadPoolExecutor() as threads:
+        parts = [*(record.xxh128 for record in threads.map(record_of, files)), *map(repr, changes)]
     return xxhash.xxh128_hexdigest("".join(parts).encode())
 
 

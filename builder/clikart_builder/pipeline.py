@@ -7,6 +7,7 @@ from typing import Any
 
 from clikart_builder.decoder.oracle import encoder_samples
 from clikart_builder.footprint import Footprint, footprint_of
+from clikart_builder.garbage import collecting_seldom
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
@@ -48,6 +49,7 @@ def generate_kv_input_specs(
     return kv_input_specs(decoder.signature, kv or KVSpecOptions(), decoder.encoder_len)
 
 
+@collecting_seldom()
 def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings: Any) -> Bundle:
     """Builds an .onnx file, a folder or a Hugging Face id into the bundle `out`.
 

@@ -59,9 +59,12 @@ def build(
             "--shape-value NAME=", points if name else "", text
         )
 
-    import clikart_builder
+    from clikart_builder.garbage import collecting_seldom
 
-    clikart_builder.build(
+    with collecting_seldom():
+        from clikart_builder import build
+
+    build(
         model,
         out,
         **ranges,

@@ -74,8 +74,10 @@ def branch(node: ir.Node, taken: bool) -> ir.Graph:
 def reads(node: ir.Node) -> list[ir.Value]:
     """The node's inputs, and the outer values that its subgraphs read."""
     values = [value for value in node.inputs if value is not None]
-    for graph in (a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH):
-        values += [v for inner in graph for v in reads(inner) if v.graph is not graph]
+    for attr in node.attributes.data.values():  # The plain dict: this is a build's hottest loop.
+        if attr.type is ir.AttributeType.GRAPH:
+            graph = attr.value
+            values += [v for inner in graph for v in reads(inner) if v.graph is not graph]
     return values
 
 
@@ -163,7 +165,7 @@ def extract(
             if value.const_value is not None and value not in given:
                 copy(value).const_value = value.const_value
                 weights[copy(value)] = None
-        attributes = list(node.attributes.values())
+        attributes = list(node.attributes.data.values())
         for index, attr in enumerate(attributes):
             if attr.type == ir.AttributeType.GRAPH:
                 graph = attr.value.clone(allow_outer_scope_values=True)

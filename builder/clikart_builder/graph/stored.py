@@ -53,6 +53,8 @@ def _convert_at_readers(
     def cast(part: ir.Value) -> ir.Value:
         now = stored.dtype
         for dtype in types:
+            if dtype == now:
+                continue
             # Casts to and from float32 are several times faster than those between other types.
             part = op.Cast(part, to=FLOAT) if FLOAT not in (now, dtype) else part
             part, now = op.Cast(part, to=dtype), dtype

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,8 +64,8 @@ class RealWeights(torch.overrides.TorchFunctionMode):
             for name, weight in weights.items()
             if math.prod(weight.shape) > _SMALL
         }
-        # A loop over experts takes turns at two stacked weights.
-        self._read = lru_cache(2)(_read)
+        self._owners = {weight: name.rpartition(".")[0] for name, weight in weights.items()}
+        self._held: dict[Weight, torch.Tensor] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -93,10 +92,14 @@ class RealWeights(torch.overrides.TorchFunctionMode):
         weight = self._weights.get(id(tensor))
         return tensor if weight is None else self._read(weight).to(tensor.dtype)
 
-
-def _read(weight: Weight) -> torch.Tensor:
-    meter.read(math.prod(weight.shape))
-    return weight.read()
+    def _read(self, weight: Weight) -> torch.Tensor:
+        """One module's weights are kept, since a loop over experts takes turns at them."""
+        if weight not in self._held:
+            if any(self._owners[other] != self._owners[weight] for other in self._held):
+                self._held.clear()
+            self._held[weight] = weight.read()
+            meter.read(math.prod(weight.shape))
+        return self._held[weight]
 
 
 def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from clikart_builder.decoder.long_rope import with_long_rope
+from clikart_builder.garbage import collecting_seldom
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.encoders import with_same_encoder
 from clikart_builder.sources.find import resolve
@@ -16,6 +17,7 @@ from clikart_trt.backends.choice import choose_backend
 from clikart_trt.bundle import Bundle
 
 
+@collecting_seldom()
 def verify(
     bundle: str | os.PathLike[str],
     source: str | os.PathLike[str] | None = None,
