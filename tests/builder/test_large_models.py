@@ -54,8 +54,8 @@ def test_a_product_in_blocks_rounds_its_weight_as_a_whole_one_would(transposed, 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_cpu_graph_is_as_large_as_its_source(dtype, tmp_path, monkeypatch):
-    for module in ("graph.stored", "sources.weightless"):
-        monkeypatch.setattr(f"clikart_builder.{module}.BLOCK", 50_000)
+    for name in ("graph.stored.BLOCK", "graph.stored.WRITTEN_BLOCK", "sources.weightless.BLOCK"):
+        monkeypatch.setattr(f"clikart_builder.{name}", 50_000)
     base = tiny_checkpoint(vocab_size=2000, tie_word_embeddings=True)
     (model := AutoModelForCausalLM.from_pretrained(base, dtype=dtype)).save_pretrained(
         tmp_path / "m"

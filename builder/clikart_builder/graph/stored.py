@@ -1,5 +1,7 @@
 """Keeps weights as they are stored, and has the graph convert them as it runs."""
 
+from functools import partial
+
 import onnx_ir as ir
 
 from clikart_builder.graph.edit import FLOAT, attribute, constant, op, operand, replace, tidy
@@ -8,6 +10,8 @@ from clikart_builder.graph.weights import BLOCK, Retyped, Transposed
 
 _SMALL = 1 << 12
 """Values. Smaller weights are not worth a node."""
+WRITTEN_BLOCK = 1 << 26
+"""Values. A written graph splits only larger products, such as an 8B model's vocabulary."""
 
 
 def widened_in_graph(model: ir.Model) -> ir.Model:
@@ -18,7 +22,7 @@ def widened_in_graph(model: ir.Model) -> ir.Model:
         if isinstance(tensor, Retyped) and tensor.nbytes > max(tensor.stored.nbytes, 4 * _SMALL):
             stored = constant(tensor.stored)
             stored.name = value.name
-            _convert_at_readers(value, stored, [tensor.dtype], flipped=False, in_blocks=False)
+            _convert_at_readers(value, stored, [tensor.dtype], flipped=False, block=WRITTEN_BLOCK)
     return tidy(model)
 
 
@@ -42,11 +46,11 @@ def convert_in_graph(model: ir.Model) -> None:
             if node.op_type == "Cast" and attribute(node, "to") == value.dtype:
                 replace(node.outputs[0], value)
         if types or flipped:
-            _convert_at_readers(value, constant(tensor), types, flipped=flipped, in_blocks=True)
+            _convert_at_readers(value, constant(tensor), types, flipped=flipped, block=BLOCK)
 
 
 def _convert_at_readers(
-    value: ir.Value, stored: ir.Value, types: list[ir.DataType], *, flipped: bool, in_blocks: bool
+    value: ir.Value, stored: ir.Value, types: list[ir.DataType], *, flipped: bool, block: int
 ) -> None:
     """`value` is `stored`, cast to each of `types` in turn, and transposed if `flipped`."""
 
@@ -61,7 +65,7 @@ def _convert_at_readers(
         return part
 
     whole = op.Transpose(cast(stored), perm=[1, 0]) if flipped else cast(stored)
-    matrix = in_blocks and value.dtype == FLOAT and len(stored.shape or ()) == 2
+    matrix = value.dtype == FLOAT and len(stored.shape or ()) == 2
     for node, slot in list(value.uses()):
         result, inner = node.outputs[0], node.graph is not value.graph
         plain_gemm = node.op_type == "Gemm" and len(node.inputs) == 2
@@ -70,9 +74,12 @@ def _convert_at_readers(
             new = cast(op.Gather(stored, operand(node, 1), axis=attribute(node, "axis", 0)))
         elif not inner and matrix and slot == 1 and (node.op_type == "MatMul" or plain_gemm):
             by_row = flipped ^ bool(attribute(node, "transB"))
+            product = partial(getattr(op, node.op_type), **({"transB": 1} if by_row else {}))
+            if flipped:
+                product = partial(op.FusedMatMul, transB=int(by_row), domain="com.microsoft")
             parts = [
-                op.FusedMatMul(operand(node, 0), cast(block), transB=int(by_row), domain=_ORT)
-                for block in _blocks(stored, 0 if by_row else 1)
+                product(operand(node, 0), cast(part))
+                for part in _blocks(stored, 0 if by_row else 1, block)
             ]
             new = op.Concat(*parts, axis=-1) if parts[1:] else parts[0]
         else:
@@ -82,12 +89,9 @@ def _convert_at_readers(
         replace(result, new)
 
 
-_ORT = "com.microsoft"
-
-
-def _blocks(matrix: ir.Value, axis: int) -> list[ir.Value]:
+def _blocks(matrix: ir.Value, axis: int, block: int) -> list[ir.Value]:
     assert matrix.shape is not None
     sizes = matrix.shape.numpy()
-    if (step := max(1, BLOCK // sizes[1 - axis])) >= sizes[axis]:
+    if (step := max(1, block // sizes[1 - axis])) >= sizes[axis]:
         return [matrix]
     return [op.Slice(matrix, [at], [at + step], [axis]) for at in range(0, sizes[axis], step)]
