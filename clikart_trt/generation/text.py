@@ -46,10 +46,16 @@ class TextStream:
         """No stop string that ends within this much of `_text` counts."""
         # How a token decodes depends on those before it: only the first word loses its space.
         self._before = _last_words(vocabulary, context)
-        self._known = vocabulary.decode(self._before)
+        self._known: str | None = None
+        """The text of `_before`, once it has been needed."""
+        self._after_character = bool(self._before) and not self._is_unfinished("")
         self._held: list[int] = []
 
     def push(self, token: int, may_stop: bool = True) -> None:
+        if self._after_character and not self._held and (word := self._vocabulary.word(token)):
+            self._before, self._known = [token], None  # most tokens need no decoding
+            self._append(word, may_stop)
+            return
         if token in self._vocabulary.special and token not in self._kept:
             if token in self._stand_ins:
                 self._settle(self._decode(whole_characters=True) + self._stand_ins[token], may_stop)
@@ -78,7 +84,7 @@ class TextStream:
         if in_a_run and not self._stop:
             return
         piece = self._decode()
-        unfinished = (piece or self._known).endswith(PART_OF_A_CHARACTER)
+        unfinished = self._is_unfinished(piece)
         if not (in_a_run or (unfinished and len(self._held) < LONGEST_HOLD + 4)):
             self._settle(piece, may_stop)
         elif self._stop:
@@ -92,15 +98,26 @@ class TextStream:
         """The text of the held tokens."""
         vocabulary, tokens = self._vocabulary, self._before + self._held
         decode = vocabulary.decode_whole_characters if whole_characters else vocabulary.decode
-        text, known = decode(tokens), self._known
+        text, known = decode(tokens), self._text_before()
         if not text.startswith(known):  # these finish a character that the context began
             known = vocabulary.decode_whole_characters(self._before)
         return text[len(known) :]
 
+    def _text_before(self) -> str:
+        if self._known is None:
+            self._known = self._vocabulary.decode(self._before)
+        return self._known
+
+    def _is_unfinished(self, piece: str) -> bool:
+        return (piece or self._text_before()).endswith(PART_OF_A_CHARACTER)
+
     def _settle(self, piece: str, may_stop: bool = True) -> None:
         if self._held:
-            self._before, self._held = self._held, []
-            self._known = self._vocabulary.decode(self._before)
+            self._before, self._held, self._known = self._held, [], None
+            self._after_character = not self._is_unfinished(piece)
+        self._append(piece, may_stop)
+
+    def _append(self, piece: str, may_stop: bool) -> None:
         self._text += piece
         if self._cleans:
             self._text = self._vocabulary.tokenizer.clean_up_tokenization(self._text)

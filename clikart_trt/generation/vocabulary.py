@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -37,6 +38,9 @@ class Vocabulary:
         )
         """Whether transformers takes out the space before punctuation when it decodes."""
         self._bytes = dict(self.byte_tokens)
+        # These two decoders look at the tokens around each one.
+        self._has_words = bool(backend) and "BPEDecoder" not in decoder and "CTC" not in decoder
+        self.word = cache(self._word)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With any special tokens among them."""
@@ -53,6 +57,15 @@ class Vocabulary:
                 alone, twice = self.decode([token]), self.decode([token, token])
                 self._bytes[token] = (twice[len(alone) :] or alone).encode()
         return self._bytes[token]
+
+    def _word(self, token: int) -> str | None:
+        """The text that the token adds after any whole character, if that is always the same."""
+        if not self._has_words or token in self.byte_tokens or token in self.special:
+            return None
+        try:
+            return self.bytes_of(token).decode() or None
+        except UnicodeDecodeError:
+            return None
 
     def decode_whole_characters(self, tokens: Sequence[int]) -> str:
         """Without the start of a character that the last tokens leave unfinished."""
