@@ -34,8 +34,8 @@ def lightning(module: Any) -> Forward:
     if not torch.allclose(module.decay_factors(slopes)[0], module.query_decay, rtol=1e-5):
         raise SourceError(
             "The checkpoint's lightning attention has rounded decay tables that are no powers of "
-            "its slopes, so no recurrence equals it. Remove the tensors named slope_rate and "
-            "*_decay from it, and the model computes them exactly."
+            "its slopes, so no recurrence equals it. It needs slope_rate and the *_decay tensors "
+            "in float32, as the model computes them."
         )
 
     def forward(hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
