@@ -5,13 +5,14 @@ import onnx
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.lfm2 import modeling_lfm2
 
 from clikart_builder import build
-from clikart_builder.sources.hooks.recurrent import hook
+from clikart_builder.sources.hooks.recurrent import hook, modules
 from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams
 from clikart_trt.backends import host
+from clikart_trt.generation import Engine, scheduler
 from tests.support import double
 from tests.support.double import memory
 from tests.support.models import tiny_bundle, tiny_checkpoint
@@ -52,7 +53,7 @@ def test_mixed_steps_give_transformers_logits(family):
 
 
 @pytest.mark.parametrize("family", [HYBRID, "mamba"])
-def test_reuse_samples_drafts_and_preemption_change_no_token(family):
+def test_reuse_samples_drafts_and_preemption_change_no_token(monkeypatch, family):
     model, runtime = reference(family), Runtime.load(tiny_bundle(family))
     greedy = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -72,16 +73,26 @@ def test_reuse_samples_drafts_and_preemption_change_no_token(family):
     for each in samples:
         assert_greedy(TOKENS[1], each)
 
-    # Its last tokens have come before, so there is a draft in the first step.
-    looping = [*range(3, 259, 2)][:60]
-    for _ in range(2):
-        looping = assert_greedy(looping, *runtime.generate([looping], greedy, speculate=3))[:64]
-        looping += [5, 6, 7, *looping[-6:-2]]
+    # Drafts that are right for one token and then wrong.
+    def propose(tokens, most):
+        return np.array([turn[len(tokens)], 0, 0][:most], np.int32)
 
-    size = 2 * runtime.cache.bytes_needed(45) + runtime.cache.bytes_needed(1) // 2
+    monkeypatch.setattr(scheduler, "propose", propose)
+    with Engine(runtime, speculate=3) as engine:
+        request = engine.submit(TOKENS[0], greedy)
+        list(engine.run())
+        assert 0 < engine.counters.accepted_tokens < engine.counters.drafted_tokens
+    assert_greedy(TOKENS[0], *request.completions)
+
+    # Room for both prompts, and with keys not for both answers.
+    size = 2 * runtime.cache.bytes_needed(48) + runtime.cache.bytes_needed(1)
     tight = Runtime.load(tiny_bundle(family), memory_bytes=size)
-    for prompt, completion in zip(TOKENS, tight.generate(TOKENS, greedy), strict=True):
-        assert_greedy(prompt, completion)
+    with Engine(tight) as engine:
+        requests = [engine.submit(prompt, greedy) for prompt in TOKENS]
+        list(engine.run())
+        assert bool(engine.counters.preemptions) == (family == HYBRID)
+    for prompt, request in zip(TOKENS, requests, strict=True):
+        assert_greedy(prompt, *request.completions)
     tight.cache.check_integrity()
 
 
@@ -175,6 +186,24 @@ def test_onnx_operators_give_the_logits_of_onnx_reference(tmp_path, form):
     np.testing.assert_allclose(got, wanted, atol=1e-4 * np.abs(wanted).max())
     with pytest.raises(ClikartError, match="recurrent layers.*--layout paged"):  # noqa: RUF043
         build(tmp_path / "model.onnx", tmp_path / "concat", layout="concat")
+
+
+@pytest.mark.parametrize("family", ["minimax", "zaya", "qwen4_moe_text"])
+def test_modules_with_a_state_of_their_own_keep_their_results(family):
+    sizes = {"hidden_size": 32, "head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 70000, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 7}
+    sizes |= {"num_local_experts": 2, "num_experts": 2, "num_experts_per_tok": 1}
+    if family.startswith("qwen4"):
+        sizes |= {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 101}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).eval()
+    ids = torch.tensor([[69999, 256, 7, 255, 65535, 3, 7, 7, 12]])
+    wanted = model(ids, use_cache=False).logits
+    forms = {m: modules.lightning(m) for m in model.modules() if modules.is_lightning(m)}
+    forms |= {m: modules.windowed(m) for m in model.modules() if modules.is_windowed(m)}
+    assert forms
+    for module, forward in forms.items():
+        module.forward = forward
+    torch.testing.assert_close(model(ids, use_cache=False).logits, wanted)
 
 
 def test_a_function_that_only_looks_like_the_convolution_is_refused(monkeypatch):
