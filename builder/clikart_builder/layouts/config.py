@@ -35,6 +35,8 @@ def reconcile(
     config = decoder.config
     if not decoder.long_rope:
         _check_rotary(config, max_seq_len)
+    if follow is None and not decoder.files:  # Our own export, which is compared with transformers.
+        return tuple(ops)
     layers = [op for op in ops if isinstance(op, AttentionParams) and op.causal]
     declared = list(layers)
     for index, window in enumerate(_windows(config, layers, max_seq_len)):

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import onnx_ir as ir
 import torch
+from transformers import Cache
 
 from clikart_builder.decoder.routers import choices
 from clikart_builder.graph.edit import tidy
@@ -55,7 +56,10 @@ def _decoder_graph(checkpoint: Checkpoint, tracer: Tracer) -> ir.Model:
         decoder = CachedDecoder(checkpoint.model, name=str(checkpoint.folder))
         examples = _examples(checkpoint)
         graph = tracer(decoder)
-    _check(checkpoint.bind(graph), decoder, examples)
+    try:
+        _check(checkpoint.bind(graph), decoder, examples)
+    except ValueError:  # The model's own code may treat padding differently once it has a cache.
+        _check(checkpoint.bind(graph), decoder, [_in_chunks(checkpoint, one) for one in examples])
     return graph
 
 
@@ -98,6 +102,23 @@ def _examples(checkpoint: Checkpoint) -> list[Example]:
         ).logits
         examples.append(Example(ids[:rows], mask[:rows], positions, chunks, logits.numpy()))
     return examples
+
+
+def _in_chunks(checkpoint: Checkpoint, example: Example) -> Example:
+    """With the logits that the model gives when it too is fed in chunks."""
+    cache, stop, parts = dict[str, Cache](), 0, []
+    for count in example.chunks:
+        start, stop = stop, stop + count
+        output = checkpoint.run(
+            input_ids=torch.from_numpy(example.ids[:, start:stop]),
+            attention_mask=torch.from_numpy(example.mask[:, :stop]),
+            position_ids=torch.from_numpy(example.positions[:, start:stop]),
+            use_cache=True,
+            **cache,
+        )
+        cache = {name: held for name, held in output.items() if isinstance(held, Cache)}
+        parts.append(output.logits.numpy())
+    return example._replace(logits=np.concatenate(parts, axis=1))
 
 
 def _check(model: ir.Model, decoder: CachedDecoder, examples: list[Example]) -> None:

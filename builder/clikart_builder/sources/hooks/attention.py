@@ -10,6 +10,7 @@ from unittest.mock import patch
 import onnx_ir as ir
 import torch
 
+from clikart_builder.model_files import SourceError
 from clikart_builder.sources.hooks.base import Hook, LayerState
 from clikart_builder.sources.hooks.keys import keys_and_values
 from clikart_builder.sources.hooks.sparse import DenseMask, is_indexed
@@ -59,7 +60,14 @@ class LatentAndSparse(Hook):
 
     def state_of(self, index: int, layer: Any) -> LayerState | None:
         """The indexer's own keys are left out."""
-        return keys_and_values(index, layer) if index in self.sparse else None
+        if index in self.sparse:
+            return keys_and_values(index, layer)
+        if hasattr(layer, "compressed_states"):
+            raise SourceError(
+                f"Layer {index} of {type(self.model).__name__} attends to compressed summaries of "
+                "earlier tokens beside the tokens themselves. No layout holds such a cache."
+            )
+        return None
 
     def finish(self, model: ir.Model) -> None:
         if self.dense:
