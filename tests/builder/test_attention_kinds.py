@@ -138,3 +138,9 @@ def test_the_text_model_of_an_image_and_text_checkpoint(tmp_path, capsys):
     assert "Skipped the image or audio encoder" in capsys.readouterr().err
     with torch.no_grad():
         assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
+
+
+def test_query_heads_that_take_turns_at_the_kv_heads(tmp_path, monkeypatch):
+    monkeypatch.setattr(forms, "repeated", lambda x: op.Tile(x, [1, 2, 1, 1]))
+    path = forms.decoder(tmp_path, forms.written_out())
+    assert_logits(built(path, tmp_path), source_logits(path))

@@ -231,7 +231,8 @@ def _kv_inputs(graph: ir.Graph, paths: list[CachePath]) -> dict[ir.Value, Input]
         raise ClikartError(
             f"Attention reads {counts.get('key', 0)} of the model's inputs as past keys and "
             f"{counts.get('value', 0)} as past values, and needs one of each per layer. A cache "
-            "that joins both in one tensor, or holds them compressed, is not supported."
+            "that joins both in one tensor, or whose rows meet a weight before attention, is not "
+            "supported."
         )
     return found
 

@@ -57,6 +57,11 @@ def _unflatten(x: Any, dim: int, sizes: Any) -> torch.Tensor:
     return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
 
 
+def _topk(x: torch.Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
+    """The tracer counts a negative axis from a rank that it has inferred, at times wrongly."""
+    return torch.topk(x, k, dim % x.ndim, *args, **kwargs)
+
+
 def _repeat_interleave(x: Any, repeats: Any, dim: int | None = None, **kwargs: Any) -> torch.Tensor:
     if dim is None or not isinstance(repeats, int):
         return torch.repeat_interleave(x, repeats, dim, **kwargs)
@@ -81,6 +86,7 @@ class PlainOperators(Hook):
                 scatter_=_scatter,
                 unflatten=_unflatten,
                 repeat_interleave=_repeat_interleave,
+                topk=_topk,
             ),
             patch.object(torch.nn.functional, "rms_norm", _rms_norm),
         ):

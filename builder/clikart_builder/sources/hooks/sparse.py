@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -33,9 +33,13 @@ class DenseMask:
         self._model = model
         self._indexers = [module.indexer for module in modules if module.indexer is not None]
         self._padding = torch.empty(0)
+        self._calls = self._record()
+        distinct = {_settings(indexer): indexer for indexer in self._indexers}
+        self.limit = min(_dense_length(one, *self._calls[one][0]) for one in distinct.values())
+        """The longest sequence in which every indexer keeps every key."""
+        self._positions = torch.arange(self.limit)
 
-    @cached_property
-    def _calls(self) -> dict[Any, tuple[Any, Any]]:
+    def _record(self) -> dict[Any, tuple[Any, Any]]:
         """Each indexer's arguments and result, for one sequence with no cache."""
         calls = {}
 
@@ -48,18 +52,11 @@ class DenseMask:
             self._model(input_ids=torch.arange(_RECORDED)[None], use_cache=False)
         return calls
 
-    @cached_property
-    def limit(self) -> int:
-        """The longest sequence in which every indexer keeps every key."""
-        distinct = {_settings(indexer): indexer for indexer in self._indexers}
-        return min(_dense_length(one, *self._calls[one][0]) for one in distinct.values())
-
     @contextmanager
     def tracing(self) -> Iterator[None]:
         def keep_padding(model: Any, args: Any, kwargs: Any) -> None:
             self._padding = kwargs["attention_mask"]
 
-        self._positions = torch.arange(self.limit)
         with ExitStack() as stack:
             stack.enter_context(
                 self._model.register_forward_pre_hook(keep_padding, with_kwargs=True)

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+
+import numpy as np
+import onnx_ir as ir
 
 from clikart_builder.graph.edit import ancestors, op
 from clikart_builder.layouts.packed.attention.measure import measure
@@ -21,7 +23,7 @@ def match_attention(survey: Survey, max_seq_len: int) -> list[Match]:
 
 
 def _match(survey: Survey, region: Region, max_seq_len: int) -> Match:
-    params = measure(survey, region)
+    params, order = measure(survey, region)
     if (params.window or 0) >= max_seq_len:  # A window that no built sequence outgrows is none.
         params = replace(params, window=None, chunked=False)
 
@@ -32,8 +34,15 @@ def _match(survey: Survey, region: Region, max_seq_len: int) -> Match:
         if region.key_dim < size:
             row = op.Pad(row, [0, 0, 0, 0, 0, size - region.key_dim])
         k, v = (op.Slice(row, [start], [start + half], [2]) for start in (0, half))
-    result = partial(region.out.of, size=region.value_dim, padded=size)
-    return Match(params, [region.q.by_head(region.key_dim, size), k, v], region.out.value, result)
+
+    def reordered(heads: ir.Value, picks: np.ndarray) -> ir.Value:
+        return heads if (np.diff(picks) > 0).all() else op.Gather(heads, picks, axis=1)
+
+    def result(out: ir.Value) -> ir.Value:
+        return region.out.of(reordered(out, order.argsort()), region.value_dim, size)
+
+    q = reordered(region.q.by_head(region.key_dim, size), order)
+    return Match(params, [q, k, v], region.out.value, result)
 
 
 def _sharing(writer: Match, reader: Match, region: Region) -> Match:

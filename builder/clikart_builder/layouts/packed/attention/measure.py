@@ -33,8 +33,10 @@ class _Mask(NamedTuple):
         return bool((self.seen == ((self.distance <= 0) & (-self.distance < reach))).all())
 
 
-def measure(survey: Survey, region: Region) -> AttentionParams:
-    return _Measurement(survey, region).params()
+def measure(survey: Survey, region: Region) -> tuple[AttentionParams, np.ndarray]:
+    """The op, and for each of its query heads, which of the source's that is."""
+    measurement = _Measurement(survey, region)
+    return measurement.params(), measurement.order
 
 
 class _Measurement:
@@ -57,7 +59,9 @@ class _Measurement:
         if (region.out.width, region.v.width) != (heads * value_dim, kv_heads * stored[1]):
             raise self.refuse("keys and values have different numbers of heads")
         params = AttentionParams.padded(heads, kv_heads, *stored, latent=region.latent)
+        self.order = np.arange(heads)
         params = self.with_sinks(self.with_scale(self.with_mask(params)))
+        self.order = self.head_order(params)
         self.prove(params)
         self.check_long_sequences(params)
         return params
@@ -157,6 +161,20 @@ class _Measurement:
             return params
         return replace(params, sinks=tuple(np.log(sinks.clip(1e-30)).tolist()))
 
+    def head_order(self, params: AttentionParams) -> np.ndarray:
+        """The query heads, sorted by their KV head. A model may deal them out in turns instead."""
+        q = np.zeros((1, params.heads, params.head_dim), np.float32)
+        ones = np.ones((2, params.kv_heads, params.head_dim), np.float32)
+        numbers = ones * np.arange(params.kv_heads, dtype=np.float32)[:, None]
+        read, whole = (
+            self.run(StepSize(new=1, past=1), q, v, v)[0].reshape(params.heads, -1)[:, 0]
+            for v in (numbers, ones)
+        )
+        # A large sink leaves nothing to read, and such a head stays where it is.
+        usual = self.order * params.kv_heads // params.heads
+        owners = np.where(whole > 1e-6, np.rint(read / whole.clip(1e-6)), usual)
+        return owners.argsort(kind="stable")
+
     def check_long_sequences(self, params: AttentionParams) -> None:
         """`prove` runs short steps only. This finds what begins to act after them."""
         survey, last = self.survey, self.steps[-1]
@@ -182,7 +200,8 @@ class _Measurement:
             q[..., self.region.key_dim :] = 0
             stored = np.split(k, 2, axis=-1) if params.latent else (k, v)
             ours = plain_attention(params, *map(torch.from_numpy, (q, *stored))).numpy()
-            ours = ours[..., : self.region.value_dim]
+            back = self.order.argsort()
+            q, ours = q[:, back], ours[:, back, : self.region.value_dim]
             error = abs(self.run(step, q, k, v)[0] - self.region.out.from_packed(ours)).max()
             if not error < 1e-3:
                 raise self.refuse(f"attention differs from ours by {error:.2g} on random input")
