@@ -58,8 +58,13 @@ def _decoder_graph(checkpoint: Checkpoint, tracer: Tracer) -> ir.Model:
         graph = tracer(decoder)
     try:
         _check(checkpoint.bind(graph), decoder, examples)
-    except ValueError:  # The model's own code may treat padding differently once it has a cache.
-        _check(checkpoint.bind(graph), decoder, [_in_chunks(checkpoint, one) for one in examples])
+    except ValueError as error:
+        if tracer is trace_symbolically and not _is_same_in_chunks(checkpoint, examples[0]):
+            raise SourceError(
+                f"In transformers itself, {checkpoint.folder} gives a padded batch other logits in "
+                "steps than at once, so no export can be proved equal to it."
+            ) from error
+        raise
     return graph
 
 
@@ -104,8 +109,7 @@ def _examples(checkpoint: Checkpoint) -> list[Example]:
     return examples
 
 
-def _in_chunks(checkpoint: Checkpoint, example: Example) -> Example:
-    """With the logits that the model gives when it too is fed in chunks."""
+def _is_same_in_chunks(checkpoint: Checkpoint, example: Example) -> bool:
     cache, stop, parts = dict[str, Cache](), 0, []
     for count in example.chunks:
         start, stop = stop, stop + count
@@ -118,7 +122,8 @@ def _in_chunks(checkpoint: Checkpoint, example: Example) -> Example:
         )
         cache = {name: held for name, held in output.items() if isinstance(held, Cache)}
         parts.append(output.logits.numpy())
-    return example._replace(logits=np.concatenate(parts, axis=1))
+    errors = np.abs(np.concatenate(parts, axis=1) - example.logits)[example.mask == 1]
+    return bool(errors.max() <= 2e-3 * np.abs(example.logits).max())
 
 
 def _check(model: ir.Model, decoder: CachedDecoder, examples: list[Example]) -> None:
