@@ -57,9 +57,9 @@ def _typed(kind: type[T], data: Any, where: str) -> T:
         return TypeAdapter(kind).validate_json(json.dumps(data), strict=True, extra="forbid")
     except ValidationError as invalid:
         error = max(invalid.errors(), key=lambda found: len(found["loc"]))
-        raise ManifestError(
-            f"{'.'.join(map(str, (where, *error['loc'])))}: {error['msg']}"
-        ) from None
+        # pydantic also names the class that it tried for an op, which is no key of the file.
+        path = [str(part) for part in error["loc"] if not str(part)[:1].isupper()]
+        raise ManifestError(f"{'.'.join([where, *path])}: {error['msg']}") from None
 
 
 def _from_version_1(data: dict[str, Any]) -> None:
