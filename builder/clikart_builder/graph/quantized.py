@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -26,10 +25,9 @@ ELEMENTS: dict[Element, ir.DataType] = {
 Read = Callable[[], np.ndarray]
 """Gives an array anew each time, so that a weight holds no memory."""
 
-_VALUES = {
-    "fp8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
-    "fp4": np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
-}
+# A small float's bits, moved into a float16's places, give its value over a power of two.
+_AS_HALF = {"fp8": (0x7F, 7, 8, 2.0**8), "fp4": (0x07, 9, 12, 2.0**14)}
+"""The mask of the magnitude, its shift, the sign's shift, and that power."""
 _AT_ONCE = 1 << 18
 """Elements. Their intermediate forms stay in the processor's cache."""
 
@@ -116,8 +114,11 @@ class Quantized:
         weight, step = np.empty(codes.shape, np.float32), max(1, _AT_ONCE // width)
         for start in range(0, len(codes), step):
             part, picked = weight[start : start + step], block_row[start : start + step]
-            if self.element in _VALUES:
-                _VALUES[self.element].take(codes[start : start + step], out=part, mode="wrap")
+            if self.element in _AS_HALF:
+                mask, shift, sign_shift, power = _AS_HALF[self.element]
+                bits = codes[start : start + step].astype(np.uint16)
+                halves = (bits & mask) << shift | (bits & mask + 1) << sign_shift
+                torch.from_numpy(part).copy_(torch.from_numpy(halves.view(np.float16))).mul_(power)
             else:
                 part[:] = codes[start : start + step]
             if zeros is not None:
@@ -172,15 +173,22 @@ def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
         return raw
     if bits == 4:
         pairs = raw.astype("<u2")
-        return ((pairs | pairs << 4) & np.uint16(0x0F0F)).view(np.uint8)
+        for start in range(0, pairs.size, _AT_ONCE):
+            part = pairs.reshape(-1)[start : start + _AT_ONCE]
+            part |= part << 4
+            part &= 0x0F0F
+        return pairs.view(np.uint8)
     stream = np.unpackbits(raw, axis=-1, bitorder="little")
     stream = stream[..., : stream.shape[-1] // bits * bits].reshape(*raw.shape[:-1], -1, bits)
     return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
 
 
 def signed(codes: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 codes whose zero is in the middle of their range, as int8."""
-    return (codes - np.uint8(1 << bits - 1)).view(np.int8)
+    """uint8 codes whose zero is in the middle of their range, as int8.
+
+    It consumes those of under 8 bits, which come from `unpack`.
+    """
+    return np.subtract(codes, 1 << bits - 1, out=codes if bits < 8 else None).view(np.int8)
 
 
 def column_order(groups: np.ndarray, size: int) -> np.ndarray | None:

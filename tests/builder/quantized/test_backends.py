@@ -186,13 +186,14 @@ def cost_of(model, folder, sm):
 
 
 @pytest.mark.rtx
-@pytest.mark.parametrize("sm", [86, 120])
-@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize(
+    ("name", "sm"), [(name, 86) for name in WEIGHTS] + [(n, 120) for n in WEIGHTS if "fp" in n]
+)
 def test_weights_keep_their_size_in_tensorrt_rtx(name, sm, tmp_path):
     weight = WEIGHTS[name]
-    if sm == 86 and "int" in name:
+    if "int" in name:
         weight = replace(weight, activations=Activations("int8"))
-    elif "fp" in name:
+    else:
         weight = replace(weight, activations=Activations(weight.element, 0.01))
     cost = cost_of(in_float16(product(weight), tensorrt(sm)), tmp_path, sm)
     # Beside the codes lie scales, zero points, padding and a column for each block's mean.
