@@ -57,14 +57,10 @@ def _unflatten(x: Any, dim: int, sizes: Any) -> torch.Tensor:
     return x.reshape(*x.shape[:dim], *sizes, *x.shape[dim + 1 :])
 
 
-def _topk(x: torch.Tensor, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
-    """The tracer counts a negative axis from a rank that it has inferred, at times wrongly."""
-    return torch.topk(x, k, dim % x.ndim, *args, **kwargs)
-
-
 def _repeat_interleave(x: Any, repeats: Any, dim: int | None = None, **kwargs: Any) -> torch.Tensor:
+    """Given a negative `dim`, the tracer changes every constant of that value in the graph."""
     if dim is None or not isinstance(repeats, int):
-        return torch.repeat_interleave(x, repeats, dim, **kwargs)
+        return torch._C.TensorBase.repeat_interleave(x, repeats, dim and dim % x.ndim, **kwargs)
     dim %= x.ndim
     copies = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], repeats, *x.shape[dim + 1 :])
     return copies.reshape(*x.shape[:dim], x.shape[dim] * repeats, *x.shape[dim + 1 :])
@@ -76,6 +72,7 @@ class PlainOperators(Hook):
         with (
             patch.multiple(
                 torch,
+                repeat_interleave=_repeat_interleave,
                 polar=lambda size, angle: _Complex(size * angle.cos(), size * angle.sin()),
                 view_as_complex=lambda pairs: _Complex(pairs[..., 0], pairs[..., 1]),
                 view_as_real=lambda number: torch.stack([number.real, number.imag], dim=-1),
@@ -86,7 +83,6 @@ class PlainOperators(Hook):
                 scatter_=_scatter,
                 unflatten=_unflatten,
                 repeat_interleave=_repeat_interleave,
-                topk=_topk,
             ),
             patch.object(torch.nn.functional, "rms_norm", _rms_norm),
         ):
