@@ -23,16 +23,22 @@ if TYPE_CHECKING:
 CHUNK = 64
 PER_KEY_CHUNK = 16
 """A decay for each key needs `[chunk, chunk, key_dim]` factors."""
+BATCHED_STATE = 1 << 15
+"""Values. Decodes of larger states go one by one, to copy less and stay in the CPU's cache."""
 
 
 def convolve(
     op: CausalConvParams, state: Tensor, x: Tensor, *, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    tokens, joined = x.shape[1], torch.cat([state, x], dim=1)
+    tokens, history = x.shape[1], state.shape[1]
     out = torch.addcmul(bias, x, weight[-1])
-    for tap in range(op.taps - 1):
-        out.addcmul_(joined.narrow(1, tap * op.dilation, tokens), weight[tap])
-    return torch.nn.functional.silu(out, inplace=True) if op.silu else out, joined[:, tokens:]
+    for tap, start in enumerate(range(0, history, op.dilation)):
+        kept = min(history - start, tokens)  # so many tokens reach back into the state
+        out[:, :kept].addcmul_(state[:, start : start + kept], weight[tap])
+        if kept < tokens:
+            out[:, kept:].addcmul_(x[:, :-kept], weight[tap])
+    state = torch.cat([state[:, tokens:], x[:, max(tokens - history, 0) :]], dim=1)
+    return torch.nn.functional.silu(out, inplace=True) if op.silu else out, state
 
 
 def attend(op: LinearAttentionParams, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +116,7 @@ ADVANCE: dict[type, Callable[..., tuple[Tensor, Tensor]]] = {
     SelectiveScanParams: scan,
 }
 """`advance(op, state, *inputs, **weights)`, for states `[B, ...]` and inputs `[B, T, ...]`, gives
-the output and the next state."""
+the output and the next state, and leaves `state` as it was."""
 
 
 def plain_recurrent(
@@ -129,9 +135,9 @@ class _Run(NamedTuple):
     """B runs of T tokens, each from one slot to another."""
 
     tokens: Tensor | slice
-    sources: Tensor | None
+    sources: Tensor | slice | None
     """None to start from zeros."""
-    targets: Tensor
+    targets: Tensor | slice
 
 
 class ReferenceRecurrent:
@@ -155,15 +161,16 @@ class ReferenceRecurrent:
         counts = np.diff(starts)
         self._runs, self._tokens = [], int(starts[-1])
         decodes = (counts == 1) & (table[:, 0] >= 0)
-        if decodes.any():
+        if decodes.sum() > 1 and self._pools[0].states[0].numel() <= BATCHED_STATE:
             parts = (starts[:-1][decodes], table[decodes, 0], table[decodes, -1])
             self._runs.append(_Run(*(torch.from_numpy(part).to(device) for part in parts)))
-        for sequence in ((counts > 0) & ~decodes).nonzero()[0]:
-            start, slots = int(starts[sequence]), torch.tensor(table[sequence], device=device)
-            source, done = slots[:1] if table[sequence, 0] >= 0 else None, 0
-            for column in range(1, table.shape[1], 2):
-                if end := int(table[sequence, column]):
-                    target = slots[column + 1 : column + 2]
+            counts[decodes] = 0
+        for sequence in counts.nonzero()[0]:
+            start, (first, *pairs) = int(starts[sequence]), table[sequence].tolist()
+            source, done = slice(first, first + 1) if first >= 0 else None, 0
+            for end, slot in zip(pairs[::2], pairs[1::2], strict=True):
+                if end:
+                    target = slice(slot, slot + 1)
                     self._runs.append(_Run(slice(start + done, start + end), source, target))
                     source, done = target, end
 
@@ -171,12 +178,8 @@ class ReferenceRecurrent:
         *inputs, out = tensors
         op, states = self._ops[layer], self._pools[layer].states
         for tokens, sources, targets in self._runs:
-            if sources is None:
-                state = states.new_zeros(1, *op.state_shape)
-            else:
-                state = states.index_select(0, sources)
+            state = states.new_zeros(1, *op.state_shape) if sources is None else states[sources]
             own = (x[tokens].float().unflatten(0, (len(state), -1)) for x in inputs)
-            result, state = ADVANCE[type(op)](op, state, *own, **self._weights[layer])
+            result, states[targets] = ADVANCE[type(op)](op, state, *own, **self._weights[layer])
             out[tokens] = result.flatten(0, 1).to(out.dtype)
-            states.index_copy_(0, targets, state)
         out[self._tokens :] = 0
