@@ -188,18 +188,21 @@ def test_onnx_operators_give_the_logits_of_onnx_reference(tmp_path, form):
         build(tmp_path / "model.onnx", tmp_path / "concat", layout="concat")
 
 
-@pytest.mark.parametrize("family", ["minimax", "zaya", "qwen4_moe_text"])
+@pytest.mark.parametrize("family", ["minimax", "zaya", "qwen4_moe_text", "recurrent_gemma"])
 def test_modules_with_a_state_of_their_own_keep_their_results(family):
     sizes = {"hidden_size": 32, "head_dim": 8, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"vocab_size": 70000, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 7}
     sizes |= {"num_local_experts": 2, "num_experts": 2, "num_experts_per_tok": 1}
     if family.startswith("qwen4"):
         sizes |= {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 101}
+    if family == "recurrent_gemma":
+        sizes |= {"num_hidden_layers": 3, "intermediate_size": 32}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).eval()
     ids = torch.tensor([[69999, 256, 7, 255, 65535, 3, 7, 7, 12]])
     wanted = model(ids, use_cache=False).logits
     forms = {m: modules.lightning(m) for m in model.modules() if modules.is_lightning(m)}
     forms |= {m: modules.windowed(m) for m in model.modules() if modules.is_windowed(m)}
+    forms |= {m: modules.griffin(m) for m in model.modules() if modules.is_griffin(m)}
     assert forms
     for module, forward in forms.items():
         module.forward = forward

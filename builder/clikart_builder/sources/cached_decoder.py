@@ -53,13 +53,16 @@ class CachedDecoder(Traceable):
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model)
         ids = torch.zeros(BATCH, PAST, dtype=torch.int64)
-        output, inner = run_with_inner(model, input_ids=ids, use_cache=True)
+        caches = (hook.first_cache() for hook in self.hooks)
+        given = next(({"past_key_values": c} for c in caches if c is not None), {})
+        output, inner = run_with_inner(model, input_ids=ids, use_cache=True, **given)
         self.inner_shapes = {
             name: shape_of(tensor, {0: "batch", 1: "new"})
             for name, tensor in inner.items()
             if tensor.shape[:2] == ids.shape
         }
         cache = output.get("past_key_values") or output.get("cache_params")
+        cache = given.get("past_key_values", cache)
         claims = [self._claim(*entry) for entry in enumerate(getattr(cache, "layers", ()))]
         if not claims or None in claims:
             raise SourceError(

@@ -79,7 +79,9 @@ class Checkpoint:
                 if placeholders.setdefault(weight, value) is not value:
                     replace(value, placeholders[weight])
             elif name in buffers:
-                replace(value, constant(ir.Tensor(buffers[name].numpy().copy())))
+                buffer = buffers[name]
+                buffer = buffer.float() if buffer.dtype == torch.bfloat16 else buffer
+                replace(value, constant(ir.Tensor(buffer.numpy().copy())))
             elif name not in parameters:
                 inputs.append(value)
         for weight, value in placeholders.items():

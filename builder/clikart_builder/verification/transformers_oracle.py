@@ -39,7 +39,7 @@ class TransformersOracle:
             EncoderDecoderCache,
         )
 
-        from clikart_builder.sources.hooks.recurrent.modules import own_cache
+        from clikart_builder.sources.hooks.recurrent.modules import is_griffin, own_cache
 
         cache = DynamicCache(config=self._checkpoint.model.config)
         # The mask has the window, and the comparison wants every key.
@@ -51,7 +51,9 @@ class TransformersOracle:
             cache = own
         given: dict[str, Any] = {"past_key_values": cache}
         # With no attention there are no scores to bound, and the cache goes by another name.
-        size = _CHUNK if self._decoder.signature.kv and own is None else len(tokens)
+        # Modules that keep their own state start again in each chunk.
+        whole = own is not None or any(map(is_griffin, self._checkpoint.model.modules()))
+        size = _CHUNK if self._decoder.signature.kv and not whole else len(tokens)
         if encoder := self._decoder.encoder:
             cache, sample = DynamicCache(), encoder_of(tokens, encoder.samples)
             given = {name: torch.from_numpy(array) for name, array in sample.items()}

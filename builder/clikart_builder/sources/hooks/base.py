@@ -43,6 +43,10 @@ class Hook:
     def __init__(self, model: Any) -> None:
         self.model = model
 
+    def first_cache(self) -> Any:
+        """An empty cache for a model that fills the one it is given, but returns none."""
+        return None
+
     def tracing(self) -> AbstractContextManager[Any]:
         """Entered around the trace, while all modules are still transformers' own."""
         return nullcontext()

@@ -50,15 +50,21 @@ class Recurrent(Hook):
         super().__init__(model)
         self._layers = 0
         self._lightning = {m.layer_idx for m in model.modules() if modules.is_lightning(m)}
+        self._griffin = any(map(modules.is_griffin, model.modules()))
         self._cache: list[Any] = []
+
+    def first_cache(self) -> Any:
+        return cache_utils.DynamicCache(config=self.model.config) if self._griffin else None
 
     def forward_of(self, name: str, module: Any) -> Callable[..., Any] | None:
         if modules.is_lightning(module):
             return modules.lightning(module)
+        if modules.is_griffin(module):
+            return modules.griffin(module)
         return modules.windowed(module) if self._layers and modules.is_windowed(module) else None
 
     def state_of(self, index: int, layer: Any) -> LayerState | None:
-        if index in self._lightning:
+        if index in self._lightning or (self._griffin and getattr(layer, "keys", None) is None):
             return LayerState((), _Forgetful, lambda _: ())
         if not isinstance(layer, cache_utils.LinearAttentionLayer):
             return None
@@ -77,7 +83,7 @@ class Recurrent(Hook):
     @contextmanager
     def tracing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._layers or self._lightning:
+            if self._layers or self._lightning or self._griffin:
                 files = {sys.modules[type(module).__module__] for module in self.model.modules()}
                 for file in files:
                     for name, function in _stand_ins(file).items():
@@ -129,7 +135,7 @@ class Recurrent(Hook):
 def _unknown(what: str) -> SourceError:
     return SourceError(
         f"The model's layers keep {what} that is not supported. Short convolutions, gated delta "
-        "nets, Mamba 1 and 2 and lightning attention are."
+        "nets, Mamba 1 and 2, RG-LRU and lightning attention are."
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from clikart_builder.model_files import SourceError
-from clikart_builder.sources.hooks.recurrent.nodes import latest, linear_attention
+from clikart_builder.sources.hooks.recurrent.nodes import convolution, latest, linear_attention
 
 Forward = Callable[..., Any]
 _BYTES = 3
@@ -44,6 +44,34 @@ def lightning(module: Any) -> Forward:
         decay = -slopes.reshape(1, 1, heads).expand(*qkv.shape[:2], heads)
         out = module.norm(linear_attention(q, k, v, decay).flatten(2))
         return module.out_proj(module.output_gate(hidden_states).sigmoid() * out), None
+
+    return forward
+
+
+def is_griffin(module: Any) -> bool:
+    return hasattr(module, "conv_1d") and hasattr(getattr(module, "rg_lru", None), "_rnn_scan")
+
+
+def griffin(module: Any) -> Forward:
+    """A convolution and a gated linear recurrence, whose states the module would keep itself."""
+    original, conv = module.forward, module.conv_1d
+
+    def convolve(x: Tensor) -> Tensor:
+        return convolution(x, conv.weight[:, 0], conv.bias)
+
+    def scan(hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, **_: Any) -> Any:
+        """A selective scan with a state of size 1."""
+        dt = (recurrent_gate * ~reset).clamp(min=1e-30).log()[..., None]
+        ones = dt[:, :, :1] * 0 + 1
+        decay = dt * torch.ones(int(dt.shape[2]), 1)
+        return linear_attention(ones, ones, hidden_states[..., None], decay).flatten(2), None
+
+    def forward(input_states: Tensor, position_ids: Tensor, *_: Any, **__: Any) -> Any:
+        with (
+            patch.object(conv, "forward", convolve),
+            patch.object(module.rg_lru, "_rnn_scan", scan),
+        ):
+            return original(input_states, position_ids, None, use_cache=False)
 
     return forward
 
