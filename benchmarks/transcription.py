@@ -27,6 +27,7 @@ from samples.encoder_decoder import read_wav
 
 SPEECH = Path("/usr/share/pocketsphinx/test/data")
 PROMPT = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|>"
+"""Of a multilingual model. Any other has its own start."""
 Outputs = list[list[int]]
 
 
@@ -71,28 +72,34 @@ def _suits(path: Path, rate: int) -> bool:
         return False
 
 
-def ours(runtime: Runtime, clips: np.ndarray, most: int, watch: Stopwatch) -> Callable[[], Outputs]:
+def ours(
+    runtime: Runtime, multilingual: bool, clips: np.ndarray, most: int, watch: Stopwatch
+) -> Callable[[], Outputs]:
     inputs = runtime.cache.encoder_inputs
     inputs.encoder = inputs.encoder._replace(run=watch.wrap(inputs.encoder.run))
     params = SamplingParams(temperature=0, max_tokens=most)
+    prompt = PROMPT if multilingual else ""
 
     def run() -> Outputs:
         encoders = [{"input_features": clip} for clip in clips]
-        done = runtime.generate([PROMPT] * len(clips), params, encoders=encoders)
+        done = runtime.generate([prompt] * len(clips), params, encoders=encoders)
         return [[t for t in one.token_ids if t not in runtime.eos_token_ids] for one in done]
 
     return run
 
 
-def theirs(model: Any, clips: np.ndarray, most: int, watch: Stopwatch) -> Callable[[], Outputs]:
+def theirs(
+    model: Any, multilingual: bool, clips: np.ndarray, most: int, watch: Stopwatch
+) -> Callable[[], Outputs]:
     crosses = [layer.encoder_attn for layer in model.model.decoder.layers]
     for module in (model.model.encoder, *(p for c in crosses for p in (c.k_proj, c.v_proj))):
         module.forward = watch.wrap(module.forward)
+    task = {"language": "en", "task": "transcribe"} if multilingual else {}
     ends = (model.generation_config.eos_token_id, model.generation_config.pad_token_id)
 
     def run() -> Outputs:
         features = torch.from_numpy(clips).to(model.device, model.dtype)
-        rows = model.generate(features, language="en", task="transcribe", max_new_tokens=most)
+        rows = model.generate(features, max_new_tokens=most, **task)
         return [[token for token in row if token not in ends] for row in rows.tolist()]
 
     return run
@@ -114,19 +121,23 @@ def main(argv: list[str] | None = None) -> None:
     clips = make_clips(args.speech, args.clips, extractor)
     watch = Stopwatch(time.process_time if args.cpu_time else time.perf_counter)
 
-    runners = {}
+    generation = transformers.GenerationConfig.from_pretrained(args.model)
+    runners, work = (
+        {},
+        (getattr(generation, "is_multilingual", False), clips, args.max_tokens, watch),
+    )
     with tempfile.TemporaryDirectory() as scratch:
         # Without prefix reuse, or a second run would find the encoder's keys in the cache.
         for layout, options in (("paged", {"prefix_reuse": False}), ("concat", {})):
             if not (path := Path(args.bundles or scratch, layout)).exists():
                 build(args.model, path, layout=layout, batch=args.clips, backend=args.backend)
             runtime = Runtime.load(path, **options)
-            runners[f"clikart-trt, {layout}"] = ours(runtime, clips, args.max_tokens, watch)
+            runners[f"clikart-trt, {layout}"] = ours(runtime, *work)
     model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(
         args.model, dtype=runtime.cache.dtype
     )
     peer = "transformers `generate`"
-    runners[peer] = theirs(model.to(runtime.device), clips, args.max_tokens, watch)
+    runners[peer] = theirs(model.to(runtime.device), *work)
 
     outputs, times = {}, {name: [] for name in runners}
     for _ in range(args.repeats):  # in turns, so that the host's load meets them alike

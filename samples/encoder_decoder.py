@@ -34,7 +34,7 @@ def transcribe(runtime: Runtime, features: list[dict], params: SamplingParams) -
         # call finds each clip's keys in the cache, so the encoder does not run again.
         first = SamplingParams(temperature=0, max_tokens=1)
         languages = runtime.generate(prompts, first, encoders=features)
-        names = [runtime.tokenizer.decode(language.token_ids) for language in languages]
+        names = runtime.tokenizer.convert_ids_to_tokens([one.token_ids[0] for one in languages])
         prompts = [f"{name}<|transcribe|><|notimestamps|>" for name in names]
     return runtime.generate(prompts, params, encoders=features)
 

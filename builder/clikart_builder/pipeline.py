@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clikart_builder.decoder.oracle import encoder_samples
+from clikart_builder.encoder.samples import decoder_samples
 from clikart_builder.footprint import Footprint, footprint_of
 from clikart_builder.garbage import collecting_seldom
 from clikart_builder.layouts.analysis import Analysis, analyze
@@ -140,8 +141,8 @@ def _run_source(source: Source, analysis: Analysis, tokenizer: Any) -> probe.Pro
     longest, texts = analysis.limits.max_seq_len, tokenizer if signature.id_count else None
     tokens = sample_sequences(texts, number_count(signature), needed, longest)
     tokens[len(needed) - 1] = with_embeddings(signature, tokens[len(needed) - 1])
-    if analysis.decoder.encoder:  # so that the first two get different samples
-        tokens[1][0] = 1 - tokens[0][0] % 2
+    if encoder := analysis.decoder.encoder:
+        tokens = decoder_samples(tokens, encoder.signature)
     answers = oracle_for(source, analysis.decoder, analysis).run(tokens)
     return probe.Probe(tokens, answers, encoder_samples(analysis.decoder))
 

@@ -65,6 +65,8 @@ class EncoderSignature:
     """The positions of its output, if they never vary."""
     start: tuple[int, ...] = ()
     """The tokens with which the decoder begins, unless it is given others."""
+    padding: int | None = None
+    """The decoder's padding token, which checks leave out."""
 
     @property
     def length_axis(self) -> int | None:

@@ -26,12 +26,15 @@ QUIET = {"kv": tiny.KV, "progress": False}
         ("whisper", None, "paged"),
         ("whisper", "concat", "concat"),
         ("bart", None, "paged"),
-        ("bart", "continuous", "continuous"),
         ("t5", None, "concat"),
+        ("marian", None, "paged"),
+        ("m2m_100", None, "concat"),
+        ("moonshine", None, "paged"),
     ],
 )
 def test_a_checkpoint_gives_the_logits_of_transformers(family, asked, layout):
-    runtime = Runtime.load(tiny.bundle(family, **{"layout": asked} if asked else {}))
+    options = {"layout": asked} if asked else {"encoder_len": 50} if family == "moonshine" else {}
+    runtime = Runtime.load(tiny.bundle(family, **options))
     assert runtime.bundle.manifest.layout == layout
     assert not runtime.bundle.manifest.mixes_tokens
     tiny.assert_ragged_steps_are_right(runtime, family)

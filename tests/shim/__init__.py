@@ -7,7 +7,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -100,6 +100,21 @@ class ShimLauncher:
 
     def current_stream(self):
         return 0
+
+
+class CapturingLauncher(ShimLauncher):
+    """While `graph` is a list, launches are frozen into it, as a CUDA graph's are."""
+
+    graph = None
+
+    def load(self, *arguments, **sizes):
+        kernel = super().load(*arguments, **sizes)
+
+        def launch(grid, args, stream):
+            frozen = partial(kernel, grid, type(args).from_buffer_copy(args), stream)
+            return frozen() if self.graph is None else self.graph.append(frozen)
+
+        return launch
 
 
 class ShimAttention(KernelAttention):

@@ -15,9 +15,18 @@ KV = KVSpecOptions(4, past_len_opt=16, past_len_max=63)
 _IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": EOS, "decoder_start_token_id": START}
 _SIZES = {"layers": 2, "attention_heads": 2, "ffn_dim": 32}
 _BART = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in _SIZES.items()}
+_WAVEFORM = {"hidden_size": 32, "intermediate_size": 32}
+_WAVEFORM |= {
+    f"{side}_num_{name}": 2
+    for side in ("encoder", "decoder")
+    for name in ("hidden_layers", "attention_heads")
+}
 FAMILIES = {
     "whisper": _BART | {"max_source_positions": 50, "begin_suppress_tokens": None},
     "bart": _BART | {"max_position_embeddings": 80, "forced_eos_token_id": None},
+    "marian": _BART | {"forced_eos_token_id": None},  # computes its table of positions
+    "m2m_100": _BART,  # counts positions from the ids
+    "moonshine": _WAVEFORM,
     "t5": {"d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2},
 }
 
@@ -25,7 +34,7 @@ FAMILIES = {
 def _auto(family):
     import transformers
 
-    kind = "SpeechSeq2Seq" if family == "whisper" else "Seq2SeqLM"
+    kind = "SpeechSeq2Seq" if family in ("whisper", "moonshine") else "Seq2SeqLM"
     return getattr(transformers, f"AutoModelFor{kind}")
 
 
@@ -40,7 +49,9 @@ def checkpoint(family):
             torch.manual_seed(0)
             model = _auto(family).from_config(config)
             for name, weight in model.named_parameters():
-                if weight.ndim > 1:  # T5 leaves the scaling of scores to its queries' weights.
+                if (
+                    weight.ndim > 1 and weight.requires_grad
+                ):  # T5 leaves the scaling of scores to its queries' weights.
                     weight.normal_(std=0.075 if name.endswith(".q.weight") else 0.3)
         model.save_pretrained(folder)
         for file in tiny_checkpoint().glob("tokenizer*"):
@@ -72,6 +83,11 @@ def inputs(family, count):
     if family == "whisper":
         return [
             {"input_features": rng.standard_normal((1, 80, 100), np.float32)} for _ in range(count)
+        ]
+    if family == "moonshine":
+        return [
+            {"input_values": rng.standard_normal((1, 900 + 7001 * i), np.float32)}
+            for i in range(count)
         ]
     return [{"input_ids": rng.integers(3, VOCAB, (1, 1 + 17 * i % 60))} for i in range(count)]
 

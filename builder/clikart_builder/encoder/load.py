@@ -12,6 +12,7 @@ from clikart_builder.decoder.encoder import LENGTH, Encoder
 from clikart_builder.decoder.lowering import lower
 from clikart_builder.decoder.normalize import upgrade_opset, widen
 from clikart_builder.decoder.qdq import read_qdq
+from clikart_builder.encoder.samples import padding_token
 from clikart_builder.encoder.shapes import find_input_shape
 from clikart_builder.graph.edit import (
     ROW_LOOKUPS,
@@ -31,6 +32,8 @@ from clikart_trt.bundle.signature import EncoderSignature, Signature
 from clikart_trt.specs import DEFAULT_ENCODER_LEN, Shape, ShapeProfile, SpecError
 
 _MOST_BY_DEFAULT = 4096
+_USUAL_OF_SOUND = 1500
+"""Positions, of which a speech encoder gives about 50 a second."""
 _LONGEST_STRIDE = 1024
 """Of the input's steps to one position of the output. A waveform's is about 400."""
 
@@ -71,6 +74,7 @@ def encoder_of(
         vocab=vocab,
         fixed_length=lengths.of(shape) if axis is None else None,
         start=tuple(start),
+        padding=padding_token(config),
     )
     longest = lengths.of(sized(high))
     return Encoder(tidy(model), original, signature, longest)
@@ -123,10 +127,12 @@ def _range(
     positions: Callable[[int], int], known: int, config: dict[str, Any], asked: int | None
 ) -> tuple[int, int]:
     """The shortest and the longest input. `known` is a length that the encoder takes."""
-    declared = config.get("max_source_positions") or config.get("max_position_embeddings")
-    most = asked or min(declared or DEFAULT_ENCODER_LEN, _MOST_BY_DEFAULT)
+    declared, usual = config.get("max_source_positions"), _USUAL_OF_SOUND
+    if positions(known) == known:  # as with text
+        declared, usual = declared or config.get("max_position_embeddings"), DEFAULT_ENCODER_LEN
+    most = asked or min(declared or usual, _MOST_BY_DEFAULT)
     low = 1 if positions(1) else bisect_left(range(known), True, key=lambda n: positions(n) > 0)
-    if positions(most) == most:  # as with text
+    if positions(most) == most:
         return low, most
     stride = min(-(-known // positions(known)), _LONGEST_STRIDE)
     sizes = range(low, (most + 2) * stride + low)

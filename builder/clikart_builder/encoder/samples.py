@@ -1,11 +1,12 @@
-"""The inputs that a build measures and checks an encoder on."""
+"""The inputs that a build measures and checks an encoder-decoder on."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from clikart_trt.bundle.signature import EncoderSignature
-from clikart_trt.check.answers import EncoderInputs
+from clikart_trt.check.answers import EncoderInputs, Sequences
 
 _TOKENS = (90, 23)
 """Each ends inside a block."""
@@ -33,3 +34,26 @@ def sample_inputs(signature: EncoderSignature, text: Sequence[int]) -> list[Enco
                 array[..., shape[-1] // 4 :] = -0.7
         samples.append({signature.name: array.astype(signature.dtype)})
     return samples
+
+
+def padding_token(config: dict[str, Any]) -> int | None:
+    """The decoder's."""
+    own = config.get("decoder") if isinstance(config.get("decoder"), dict) else None
+    found = (own or config).get("pad_token_id")
+    return found if isinstance(found, int) else None
+
+
+def without_padding(tokens: Sequence[int], padding: int | None) -> list[int]:
+    """Some decoders skip padding as they count a step's positions, but not in their past. Then even
+    their own answer depends on where the steps are cut, and no check can hold them to it."""
+    return [token + (2 if token < 2 else -2) if token == padding else token for token in tokens]
+
+
+def decoder_samples(sequences: Sequences, encoder: EncoderSignature | None) -> list[list[int]]:
+    """`sequences`, made fit to check an encoder-decoder: the first two get different samples."""
+    listed = list(map(list, sequences))
+    if encoder is None:
+        return listed
+    for tokens in listed[1:2]:
+        tokens[0] = 1 - listed[0][0] % 2
+    return [without_padding(tokens, encoder.padding) for tokens in listed]

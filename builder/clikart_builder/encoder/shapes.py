@@ -24,7 +24,8 @@ def find_shape(
     """
     for shape, axis in [((1, TOKENS), 1)] if is_ids else _candidates(config):
         if declared is not None:
-            if len(declared) != len(shape):
+            varies_elsewhere = axis and None in declared[1:] and any(declared[axis : axis + 1])
+            if len(declared) != len(shape) or varies_elsewhere:
                 continue
             shape = (1, *(own or size for own, size in zip(declared[1:], shape[1:], strict=True)))
         if takes(shape):

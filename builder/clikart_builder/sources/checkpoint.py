@@ -35,7 +35,7 @@ from clikart_builder.sources.side_files import (
     QUANTIZATION_FILES,
     declared_quantization,
 )
-from clikart_builder.sources.weightless import RealWeights, empty_parameters, fill
+from clikart_builder.sources.weightless import RealWeights, computed_weights, empty_parameters, fill
 from clikart_builder.sources.weights import Weight, Weights, read_weights
 
 _SETTINGS = ("config.json", *QUANTIZATION_FILES)
@@ -112,6 +112,7 @@ def load_checkpoint(
     with clean_view(folder) as view, _loading(folder, view):
         model = _empty_model(view, trust_remote_code, lora.vocab if lora else None)
     weights = _look_up(folder, config, model, stored, lora)
+    weights = computed_weights(model, weights) | weights
     _check_complete(folder, model, weights)
     notes += account_for(folder, model, [*stored, *further], weights)
     _check_types(folder, model, weights)

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
-from transformers.modeling_outputs import BaseModelOutput
 
+from clikart_builder.encoder.samples import padding_token, without_padding
 from clikart_builder.encoder.shapes import find_shape
 from clikart_builder.graph.edit import INT64, name_of
 from clikart_builder.graph.evaluate import Evaluator
@@ -61,11 +61,15 @@ class CrossKeys(Traceable):
 
     def _takes(self, shape: Shape) -> bool:
         try:
-            output = self._run(self.sample(shape))
+            with self.model.get_encoder().register_forward_hook(self._note_result):
+                output = self._run(self.sample(shape))
         except (RuntimeError, ValueError, IndexError):
             return False
         self.first = self.first or output
         return True
+
+    def _note_result(self, module: Any, given: Any, result: Any) -> None:
+        self.result_class = type(result)
 
     def _run(self, given: torch.Tensor) -> Any:
         return self.model(
@@ -85,6 +89,7 @@ class CrossDecoder(Traceable):
     def __init__(self, encoder: CrossKeys) -> None:
         super().__init__(encoder.model)
         first, cache = encoder.first, encoder.first.past_key_values
+        self.result_class = encoder.result_class
         self.width = first.encoder_last_hidden_state.shape[-1]
         self.example = {
             "input_ids": torch.zeros(BATCH, NEW, dtype=torch.int64),
@@ -126,7 +131,7 @@ class CrossDecoder(Traceable):
         logits = self.model(
             decoder_input_ids=given["input_ids"],
             decoder_attention_mask=given["attention_mask"],
-            encoder_outputs=BaseModelOutput(torch.zeros(sizes[0], sizes[2], self.width)),
+            encoder_outputs=self.result_class(torch.zeros(sizes[0], sizes[2], self.width)),
             past_key_values=EncoderDecoderCache(own, cross),
             use_cache=True,
             **{name: given[ours] for ours, name in theirs.items() if ours in given},
@@ -149,6 +154,7 @@ def weightless_graphs(
         shape[encoder.axis] = shape[encoder.axis] * 3 // 4
     source = encoder.sample(tuple(shape))
     ids = np.random.default_rng(0).integers(encoder.first.logits.shape[-1], size=(1, 8))
+    ids[0] = without_padding(ids[0].tolist(), padding_token(checkpoint.model.config.to_dict()))
     expected = checkpoint.run(**{encoder.name: source}, decoder_input_ids=torch.from_numpy(ids))
     run_decoder, run_encoder = (_runner(checkpoint.bind(graph)) for graph in graphs)
     cross = run_encoder({encoder.name: source.numpy()})

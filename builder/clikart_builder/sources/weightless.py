@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,22 @@ def empty_parameters() -> Iterator[None]:
 
 def is_held(parameter: torch.Tensor) -> bool:
     return parameter.numel() <= _SMALL
+
+
+def computed_weights(model: Any, stored: Weights) -> Weights:
+    """The parameters that `model` never saves, since it computes them, as a table of sines."""
+
+    def compute(name: str) -> torch.Tensor:
+        owner, _, attribute = name.rpartition(".")
+        module = deepcopy(model.get_submodule(owner)).to_empty(device="cpu")
+        model._init_weights(module)
+        return getattr(module, attribute).detach()
+
+    found, parameters = {}, dict(model.named_parameters())
+    for name in set(model._keys_to_ignore_on_save or ()) & parameters.keys() - stored.keys():
+        if torch.equal(value := compute(name), compute(name)):  # and so is not drawn at random
+            found[name] = Weight(tuple(value.shape), value.dtype, value.clone, ())
+    return found
 
 
 def fill(model: Any, weights: Weights) -> None:

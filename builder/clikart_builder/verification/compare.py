@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from clikart_builder.decoder.oracle import Reference, encoder_noise
+from clikart_builder.encoder.samples import decoder_samples
 from clikart_builder.meter import advance
 from clikart_builder.verification.report import Comparison, Report
 from clikart_plugins.errors import ClikartError
@@ -54,6 +55,7 @@ def verify_bundle(
     signature = bundle.manifest.signature
     drawn = (rng.integers(number_count(signature), size=max(n, 1)) for n in lengths_of(rounds))
     tokens = [with_embeddings(signature, numbers.tolist()) for numbers in drawn]
+    tokens = decoder_samples(tokens, bundle.manifest.encoder)
     expected = at_rows(oracle.run(tokens), rounds)
     del oracle  # Its copy of the weights can go before the runtime loads its own.
     return compare(bundle, rounds, tokens, expected, backend=backend, with_fp8=not quick, **load)

@@ -9,6 +9,7 @@ from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import CrossAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_trt import KVCache
+from tests.shim import CapturingLauncher
 from tests.support.attention_problem import layer
 
 CROSS = CrossAttention(heads=6, kv_heads=2, head_dim=64, scale=0.2, encoder_len=700)
@@ -74,6 +75,18 @@ def test_the_kernel_sees_all_of_each_sequence_s_own_encoder(machine, layout):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_so_does_the_reference(layout, dtype):
     assert_steps_are_right(Model(ReferenceAttention, "cpu", layout, dtype))
+
+
+def test_one_frozen_launch_serves_every_step():
+    launcher = CapturingLauncher()
+    model = Model(partial(KernelAttention, launcher=launcher), "cpu")
+    graph = launcher.graph = []
+    model.attention.run(0, model.q, model.out)
+    (launch,) = graph
+    for handles, counts in STEPS:
+        model.plan(handles, counts)
+        launch()
+        model.assert_right(handles, counts)
 
 
 @pytest.mark.gpu

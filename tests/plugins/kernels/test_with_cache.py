@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 
-from clikart_plugins.ops.attention.kernel import Args, KernelAttention
+from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import SharedAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import KVCache
-from tests.shim import ShimLauncher
+from tests.shim import CapturingLauncher
 from tests.support.attention_problem import layer
 
 LAYERS = [layer(6, 2, 64), layer(6, 2, 64, window=40), layer(4, 1, 128), layer(6, 2, 64)]
@@ -98,21 +98,6 @@ def test_a_graph_captured_with_no_step_replays_any_decode():
                 model.plan(handles[-batch:], [1] * batch)
             graph.replay()
             assert_alike(outputs, reference.run(inputs))
-
-
-class CapturingLauncher(ShimLauncher):
-    """While `graph` is a list, launches are frozen into it, as a CUDA graph's are."""
-
-    graph = None
-
-    def load(self, *arguments, **sizes):
-        kernel = super().load(*arguments, **sizes)
-
-        def launch(grid, args, stream):
-            frozen = partial(kernel, grid, Args.from_buffer_copy(args), stream)
-            return frozen() if self.graph is None else self.graph.append(frozen)
-
-        return launch
 
 
 def test_launches_frozen_with_no_step_serve_any_decode():

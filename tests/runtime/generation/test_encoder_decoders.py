@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import transcription
 from clikart_trt import ClikartError, Runtime, SamplingParams
 from clikart_trt.generation import Engine
 from clikart_trt.generation.params import RequestError
@@ -152,18 +153,35 @@ def test_the_generation_config_s_tokens_are_suppressed_as_in_transformers(tmp_pa
     assert [completion.token_ids for completion in runtime.generate(prompts, lifted)] == free
 
 
-def test_the_sample_transcribes_files(tmp_path):
-    from transformers import AutoFeatureExtractor
-
-    folder, paths, expected = tiny.checkpoint("whisper"), [], []
-    for pitch in (1, 8):
-        sound = (9000 * np.sin(np.arange(9000) * pitch / 9)).astype("<i2")
-        paths.append(str(tmp_path / f"{pitch}.wav"))
-        with wave.open(paths[-1], "wb") as file:
+@pytest.fixture
+def sounds(tmp_path):
+    """By path, two WAV files' samples."""
+    made = {
+        str(tmp_path / f"{n}.wav"): (9000 * np.sin(np.arange(9000) * n / 9)).astype("<i2")
+        for n in (1, 8)
+    }
+    for path, sound in made.items():
+        with wave.open(path, "wb") as file:
             file.setparams((1, 2, 16_000, 0, "NONE", ""))
             file.writeframes(sound)
-        mel = AutoFeatureExtractor.from_pretrained(folder)(sound / 32768, sampling_rate=16_000)
-        expected.append(tiny.greedy("whisper", mel, [tiny.START], 12))
-    done = sample.main([str(folder), *paths, "--max-tokens", "12", "--backend", "onnxruntime"])
+    return made
+
+
+def test_the_sample_transcribes_files(sounds):
+    from transformers import AutoFeatureExtractor
+
+    folder = tiny.checkpoint("whisper")
+    extract = AutoFeatureExtractor.from_pretrained(folder)
+    mels = [extract(sound / 32768, sampling_rate=16_000) for sound in sounds.values()]
+    expected = [tiny.greedy("whisper", mel, [tiny.START], 12) for mel in mels]
+    done = sample.main([str(folder), *sounds, "--max-tokens", "12", "--backend", "onnxruntime"])
     assert [completion.token_ids for completion in done] == expected
     assert expected[0] != expected[1]
+
+
+def test_every_runner_of_the_benchmark_gives_the_same_transcripts(sounds, tmp_path, capsys):
+    (tmp_path / "paged").symlink_to(tiny.bundle("whisper"))
+    (tmp_path / "concat").symlink_to(tiny.bundle("whisper", layout="concat"))
+    paths = ["--model", tiny.checkpoint("whisper"), "--speech", tmp_path, "--bundles", tmp_path]
+    transcription.main([*map(str, paths), "--clips", "3", "--max-tokens", "9", "--repeats", "1"])
+    assert capsys.readouterr().out.count("| 3 of 3 |") == 3

@@ -1,9 +1,7 @@
 """Cross-attention's matcher: it bounds each layer's, measures it, and proves our op equal."""
 
 import math
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ import torch
 from clikart_builder.decoder.detect import cache_path
 from clikart_builder.graph.edit import ancestors, operand, reads
 from clikart_builder.graph.trace import StepSize
-from clikart_builder.layouts.packed.attention.measure import rounded
+from clikart_builder.layouts.packed.attention.measure import scaled_as
 from clikart_builder.layouts.packed.attention.regions import rows_at, unscaled
 from clikart_builder.layouts.packed.match import Match
 from clikart_builder.layouts.packed.subgraph import Subgraph
@@ -67,18 +65,19 @@ def _match(survey: Survey, key: Input, value: Input, encoder_len: int) -> Match:
     ones = np.ones((1, heads, dims[0]), np.float32)
     k, v = (np.zeros((length, kv_heads, size), np.float32) for size in dims)
     k[0, :, 0] = 1
-    scale = rounded(float(run(first, ones, k, v)[1].flat[0]))
-    if not scale > 0 or out.width != heads * dims[1]:
-        raise refuse("is not a scaled product of q and k, with as many heads of values")
-    padded = replace(AttentionParams.padded(heads, kv_heads, *dims), scale=scale)
-    params = CrossAttention(
-        **vars(padded) | dict[str, Any](kind=CrossAttention.kind), encoder_len=encoder_len
+    padded = scaled_as(
+        AttentionParams.padded(heads, kv_heads, *dims),
+        lambda product: float(run(first, product * ones, k, v)[1].flat[0]),
     )
+    if padded is None or out.width != heads * dims[1]:
+        raise refuse("is not a scaled product of q and k, with as many heads of values")
+    fields = {name: held for name, held in vars(padded).items() if name != "kind"}
+    params = CrossAttention(**fields, encoder_len=encoder_len)
 
     rng = np.random.default_rng(key.layer)
     for step in (step._replace(batch=1) for step in survey.steps):
         # Scores of a few units: neither a flat softmax nor one that picks a single key.
-        spread = 2 / (scale * math.sqrt(dims[0]))
+        spread = 2 / (params.scale * math.sqrt(dims[0]))
         arrays = [spread * rng.standard_normal((step.new, heads, dims[0]), np.float32)]
         arrays += [rng.standard_normal(array.shape, np.float32) for array in (k, v)]
         ours = plain_attention(params, *map(torch.from_numpy, arrays)).numpy()

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -139,13 +140,9 @@ class _Measurement:
             logits = self.run(step, q, k, k)[1].ravel()
             return float(logits[1]) - float(logits[0])
 
-        zero = gap(0)
-        one, huge, twice = (gap(product) - zero for product in (1, _HUGE, 2 * _HUGE))
-        if twice > 1.5 * huge:
-            return replace(params, scale=rounded(huge / _HUGE))
-        if not 0 < one < huge:
+        if (found := scaled_as(params, gap)) is None:
             raise self.refuse("the scores are not a scaled product of q and k")
-        return replace(params, scale=rounded(huge * math.atanh(one / huge)), softcap=rounded(huge))
+        return found
 
     def with_sinks(self, params: AttentionParams) -> AttentionParams:
         """A sink that is no column of the softmax shows as the weight that two keys lose."""
@@ -224,6 +221,17 @@ class _Measurement:
             by_position = np.moveaxis(feeds[past], tensor.length_axis, 0)[: step.past]
             by_position[:] = array[: step.past].reshape(by_position.shape)
         return self.whole(step, feeds)
+
+
+def scaled_as(params: AttentionParams, score: Callable[[float], float]) -> AttentionParams | None:
+    """With the scale and softcap that turn a product of q and k into its `score`, if any do."""
+    zero = score(0)
+    one, huge, twice = (score(product) - zero for product in (1, _HUGE, 2 * _HUGE))
+    if twice > 1.5 * huge:
+        return replace(params, scale=rounded(huge / _HUGE))
+    if not 0 < one < huge:
+        return None
+    return replace(params, scale=rounded(huge * math.atanh(one / huge)), softcap=rounded(huge))
 
 
 def rounded(number: float) -> float:
