@@ -26,6 +26,8 @@ class Footprint:
     """Of all weights."""
     largest: int
     """The values of the largest weight, which is usually the embedding."""
+    vocabulary: int
+    """With those of an untied head of the same size. `--quantize` leaves both."""
     layers: int
     stored: int
     """The bytes of the source's files."""
@@ -40,7 +42,7 @@ class Footprint:
 
     def memory(self, options: BuildOptions, backends: list[str]) -> int:
         held = [
-            4 * self.largest if name == host.CPU else _PLAN_COPIES * self._at_once(name, options)
+            2 * self.largest if name == host.CPU else _PLAN_COPIES * self._at_once(name, options)
             for name in backends
         ]
         return _LIBRARIES + int(max(held))
@@ -48,9 +50,9 @@ class Footprint:
     def disk(self, options: BuildOptions, backends: list[str]) -> int:
         """The bundle, and the graph that TensorRT reads, which goes when its plan is written."""
         # The quantized weights lie in the cache folder until the build ends.
-        written = peak = self.values * _BYTES_PER_VALUE.get(options.quantize or "", 0.0)
+        written = peak = self._quantized(options)
         for name in backends:
-            written += self.values * self._width(name, options)
+            written += self._size(name, options)
             peak = max(peak, written + (0 if name == host.CPU else self._at_once(name, options)))
         return int(peak)
 
@@ -63,20 +65,25 @@ class Footprint:
                 f"{decimal(free)} free. Free some space or choose another folder{fewer}."
             )
 
-    def _width(self, backend: str, options: BuildOptions) -> float:
-        """The bytes of one value in a backend's files."""
-        stored = self.stored / max(self.values, 1)
-        width = _BYTES_PER_VALUE.get(options.quantize or "", stored)
-        if backend == host.CPU or width < 1.9:  # A quantized weight keeps its size.
-            return width
-        return 4 if options.dtype == "float32" else 2
+    def _size(self, backend: str, options: BuildOptions) -> float:
+        """The bytes of a backend's files."""
+        width = self.stored / max(self.values, 1)
+        if backend != host.CPU and width > 1.9:  # Below that it is quantized, and keeps its size.
+            width = 4 if options.dtype == "float32" else 2
+        if options.quantize:
+            return self._quantized(options) + width * self.vocabulary
+        return width * self.values
+
+    def _quantized(self, options: BuildOptions) -> float:
+        return _BYTES_PER_VALUE.get(options.quantize or "", 0) * (self.values - self.vocabulary)
 
     def _at_once(self, backend: str, options: BuildOptions) -> float:
         """The bytes of the largest graph that TensorRT gets."""
-        piece = self.largest + (self.values - self.largest) / (self.layers + 1)
-        return self._width(backend, options) * (
-            self.values if _is_whole(backend, options) else piece
-        )
+        size = self._size(backend, options)
+        if _is_whole(backend, options):
+            return size
+        each = 4 if options.dtype == "float32" else 2
+        return each * self.largest + max(0, size - each * self.vocabulary) / max(self.layers, 1)
 
 
 def footprint_of(model: Source | Analysis) -> Footprint:
@@ -91,7 +98,8 @@ def footprint_of(model: Source | Analysis) -> Footprint:
         sizes = [tensor.size for tensor in tensors if tensor is not None]
         layers, files = len(model.layers), model.decoder.files
     stored = sum(file.stat().st_size for file in files)
-    return Footprint(sum(sizes), max(sizes, default=0), layers, stored)
+    largest = max(sizes, default=0)
+    return Footprint(sum(sizes), largest, largest * min(sizes.count(largest), 2), layers, stored)
 
 
 def _is_whole(backend: str, options: BuildOptions) -> bool:
