@@ -26,7 +26,9 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = [str(ROOT / folder) for folder in (".", "plugins", "builder")]
 KERNEL_TESTS = "tests/plugins/kernels"
-RECURRENT_TESTS = f"{KERNEL_TESTS}/test_recurrent.py"  # apart, as Triton takes long to compile
+# These run apart, as Triton takes long to compile.
+RECURRENT_TESTS = f"{KERNEL_TESTS}/test_recurrent.py"
+EXPERT_TESTS = f"{KERNEL_TESTS}/test_experts.py"
 # The server's tests need no GPU, and import packages that a GPU host may lack.
 ALL_TESTS = ["tests", "--ignore", "tests/runtime/server"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE"]
@@ -99,10 +101,12 @@ def sanitized(tool, logs, cases):
 
 def correctness_parts(logs):
     others = [*ALL_TESTS, "--ignore", KERNEL_TESTS, "-m"]
+    apart = ["--ignore", RECURRENT_TESTS, "--ignore", EXPERT_TESTS]
     missing = "" if find_spec("tensorrt") or find_spec("tensorrt_rtx") else "TensorRT"
     return [
-        pytest_part("kernel tests", logs, [KERNEL_TESTS, "--ignore", RECURRENT_TESTS, "-m", "gpu"]),
+        pytest_part("kernel tests", logs, [KERNEL_TESTS, *apart, "-m", "gpu"]),
         pytest_part("recurrent kernels", logs, [RECURRENT_TESTS, "-m", "gpu"]),
+        pytest_part("expert kernels", logs, [EXPERT_TESTS, "-m", "gpu"]),
         sanitized("memcheck", logs, "not fill_the_gpu"),
         sanitized("racecheck", logs, "(gqa or mqa or long_sequence) and not fill_the_gpu"),
         pytest_part("plugin and runtime", logs, [*others, "gpu and not tensorrt and not rtx"]),
@@ -128,6 +132,7 @@ def benchmark_parts(folder):
             "generation", folder, min(left, GENERATION_SECONDS), starts=0.5
         ),
         lambda left: benchmark_part("recurrent", folder, min(left / 3, 60), starts=0.6),
+        lambda left: benchmark_part("experts", folder, min(left / 3, 45), starts=0.6),
         # A case that starts just in time may still take a peer's whole share, a third.
         partial(benchmark_part, "attention", folder, starts=0.68),
     ]

@@ -13,6 +13,7 @@ from tests.support import double
 from tests.support.double import memory
 from tests.support.models import tiny_checkpoint
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KV = KVSpecOptions(batch=2, past_len_opt=8, past_len_max=31)
 SMALL = {"num_hidden_layers": 2, "intermediate_size": 32, "num_experts_per_tok": 2}
 QWEN = SMALL | {
@@ -48,22 +49,27 @@ def test_a_layer_of_experts_is_one_op_with_its_weights_stored_once(tmp_path, fam
     assert 1 <= stored / (2 * 4 * 3 * 32 * 128 * 4) < 1.03
 
 
-@pytest.mark.parametrize("backend", [host.TENSORRT, host.RTX])
+@pytest.mark.parametrize(
+    "backend",
+    [host.TENSORRT, host.RTX, pytest.param(host.TENSORRT, marks=pytest.mark.gpu, id="gpu")],
+)
 def test_captured_on_the_double(tmp_path, monkeypatch, backend):
-    double.install(monkeypatch, "cuda" if torch.cuda.is_available() else "cpu")
-    if not torch.cuda.is_available():
+    """On a GPU, the double's dense layers run on the host, which no graph can capture."""
+    double.install(monkeypatch, DEVICE)
+    if DEVICE == "cpu":
         memory.imitate_capture(monkeypatch)
     checkpoint = tiny_checkpoint("qwen2_moe", **QWEN)
     bundle = build(
         checkpoint, tmp_path / "out", kv=KV, backend=backend, progress=False, verify=False
     )
-    runtime, expected = Runtime.load(bundle, check=False), logits_of(checkpoint)
-    for _ in range(2):
+    runtime = Runtime.load(bundle, check=DEVICE == "cuda", cuda_graphs=DEVICE == "cpu")
+    expected = logits_of(checkpoint)
+    for _ in range(2):  # The second time, each step is a replay.
         assert (stepped(runtime) - expected).abs().max() < 0.01 * expected.abs().max()
 
 
 def test_the_last_experts_take_the_wanted_rows_in_turns(tmp_path, monkeypatch):
-    double.install(monkeypatch, "cuda" if torch.cuda.is_available() else "cpu")
+    double.install(monkeypatch, DEVICE)
     monkeypatch.setattr(specs, "HEAD_ROWS", 4)
     checkpoint, options = tiny_checkpoint("qwen2_moe", **QWEN), {"progress": False, "verify": False}
     bundle = build(checkpoint, tmp_path / "out", kv=KV, backend=host.RTX, **options)

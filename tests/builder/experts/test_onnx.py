@@ -76,7 +76,7 @@ def grouped_matmuls(function, quantized=False):
 def built(folder, layer, opset=23, **options):
     path = forms.decoder(folder, forms.written_out(), between=layer, opset=opset)
     options = {"backend": "onnxruntime", "progress": False, "kv": KVSpecOptions(2, 31)} | options
-    return path, build(path, folder / "out", **options)
+    return path, build(path, folder / "out", verify=False, **options)
 
 
 def assert_logits(bundle, run, inputs):

@@ -1,5 +1,6 @@
 """The experts' reference and kernels, against dense products of the dequantized weights."""
 
+import json
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks import experts as benchmark
 from clikart_builder.graph.quantized import ELEMENTS, Quantized
 from clikart_builder.layouts.packed.experts.matcher import ExpertWeights
 from clikart_builder.layouts.packed.experts.stacks import Stack
@@ -244,3 +246,10 @@ def test_they_compile_for_each_architecture():
         for shared, instructions in launches[-2:]:
             assert shared <= TARGETS[architecture].shared_bytes_per_sm - RESERVED_SHARED_BYTES
             assert own in instructions
+
+
+def test_the_benchmark_checks_and_times_every_contender(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["experts", "--toy", "--out", str(tmp_path / "out.json")])
+    assert not benchmark.main()
+    found = json.loads((tmp_path / "out.json").read_text())
+    assert not found["not_checked"] and len(found["rows"]) == 8 and found["rows"][0]["ratio"] > 0

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Weights = Mapping[str, torch.Tensor]
 
-_AT_ONCE = 1 << 17
+_AT_ONCE = 1 << 19
 """Widened weights. They are still in the processor's cache when the product reads them."""
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "identity": lambda x: x,
