@@ -13,6 +13,7 @@ from clikart_trt.generation.request import NOT_A_NUMBER, Request
 
 GREEDY_BELOW = 1e-5
 DIGITS = 3
+_LN_2 = math.log(2)
 
 SETTINGS = np.dtype(
     [
@@ -189,7 +190,8 @@ class Sampler:
     def _weigh(self, below_peak: torch.Tensor, settings: np.ndarray) -> torch.Tensor:
         """Each token's probability over the likeliest one's, or 0 where a setting cuts it."""
         vocab = below_peak.shape[1]
-        weights = below_peak.div_(self._upload(settings["temperature"])[:, None]).exp_()
+        # On the CPU, `exp2` is three times as fast as `exp`, and not slowed by a mask's -inf.
+        weights = below_peak.div_(self._upload(settings["temperature"] * _LN_2)[:, None]).exp2_()
         floor = self._upload(settings["min_p"])
         top_k = np.where(settings["top_k"] > 0, np.minimum(settings["top_k"], vocab), vocab)
         if len(rows := np.flatnonzero((top_k < vocab) | (settings["top_p"] < 1))):
