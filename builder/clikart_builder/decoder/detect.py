@@ -125,6 +125,11 @@ def detect(
     for value in graph.inputs:
         if value not in found:
             found[value] = _other_input(value, ids, paths)
+    # Positions that make a bias of the scores reach the softmax as a mask does, but are shorter.
+    masks = [v for v, tensor in found.items() if tensor.role == "mask" and v.uses()]
+    short = [v for v in masks if ids.shape and v.shape == ids.shape[:2] and "pos" in name_of(v)]
+    if len(masks) == 2 and len(short) == 1:
+        found[short[0]] = _input(short[0], "positions", ("batch", "new"))
     for role in ("positions", "mask"):
         rivals = [value for value, t in found.items() if t.role == role and len(t.dims) == 2]
         read = [value for value in rivals if value.uses()] or rivals[:1]

@@ -125,18 +125,13 @@ def _cummax(x: Tensor, dim: int) -> Any:
 
 
 def _xor(a: Tensor, b: Tensor) -> Tensor:
-    """Of int64 that are not negative. TensorRT has no bitwise operators."""
-    units = 2 ** torch.arange(63)
+    """Of int64 that are not negative. TensorRT has no bitwise operators, and onnxruntime sums large
+    integers as floats. So the bits are compared and summed in three runs of 21."""
+    runs, units = 2 ** (21 * torch.arange(3)), 2 ** torch.arange(21, dtype=torch.int32)
+    a, b = ((torch.div(x[..., None], runs, rounding_mode="trunc") % 2**21).int() for x in (a, b))
     a, b = (torch.div(x[..., None], units, rounding_mode="trunc") % 2 for x in (a, b))
-    return _sum_exactly((a != b).long() * units)
-
-
-def _sum_exactly(terms: Tensor) -> Tensor:
-    """Along the last axis. onnxruntime's ReduceSum takes large integers through floats."""
-    terms = torch.nn.functional.pad(terms, (0, 1))
-    while (size := int(terms.shape[-1]) // 2) > 0:
-        terms = terms[..., :size] + terms[..., size:]
-    return terms[..., 0]
+    parts = ((a != b).float() * units.float()).sum(-1).long() * runs
+    return parts[..., 0] + parts[..., 1] + parts[..., 2]
 
 
 def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
