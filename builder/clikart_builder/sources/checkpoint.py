@@ -1,12 +1,13 @@
 """Opens a transformers checkpoint, and leaves its weights on disk."""
 
+import inspect
 import logging
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -192,7 +193,19 @@ def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> An
             trust_remote_code=trust_remote_code,
         )
     model.set_experts_implementation("eager")
+    if "cache" in inspect.signature(model.forward).parameters:
+        model.forward = _taking_past_key_values(model.forward)
     return model.eval()
+
+
+def _taking_past_key_values(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers now calls it `cache`, and its newest models ignore the old name."""
+
+    @wraps(forward)
+    def renamed(*args: Any, past_key_values: Any = None, **kwargs: Any) -> Any:
+        return forward(*args, **{"cache": past_key_values} | kwargs)
+
+    return renamed
 
 
 def _check_complete(folder: Path, model: Any, weights: Weights) -> None:
