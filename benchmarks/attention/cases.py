@@ -127,6 +127,6 @@ def toy_cases() -> list[Case]:
         shared_prefix(shape, 2, 4, 384, 20),
         decode("fp8", shape, 2, 200),
         prefill(shape, 50),
-        mixed(shape, 20, 3, 100),
         wide_decode((5, 1, 576), 2, 100, latent=True),
+        mixed(shape, 20, 3, 100),
     ]
