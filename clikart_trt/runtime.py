@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -18,6 +20,7 @@ from clikart_trt.bundle import Bundle
 from clikart_trt.bundle.signature import Signature
 from clikart_trt.cache import Cache
 from clikart_trt.check.first_load import check_once
+from clikart_trt.check.saved import gives_the_same_keys
 from clikart_trt.generation import Completion, Delta, Engine, SamplingParams
 from clikart_trt.generation.embeddings import checked_table, checked_tokens
 from clikart_trt.generation.engine import LanguageModel
@@ -61,6 +64,8 @@ class Runtime(LanguageModel):
         self.sampling_defaults = dict(sampling_defaults or {})
         self.bundle = bundle
         self.loop = SharedLoop(self)
+        me = weakref.proxy(self)  # A circle would keep the GPU's memory until a collection.
+        cache.recomputes = partial(gives_the_same_keys, me, max_tokens=limits.max_tokens)
         if tokenizer is not None:
             self.tokenizer = tokenizer
 

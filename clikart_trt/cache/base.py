@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
@@ -51,6 +51,8 @@ class Cache(ABC):
         self.layers = tuple(layers)
         self._own_layers = tuple(s for s in layers if not getattr(s, "encoder_len", None))
         """Those that the decoder writes: all but cross-attention's, which come last."""
+        self.recomputes: Callable[[Snapshot], bool] = lambda snapshot: False
+        """Whether the model gives a snapshot's keys for its tokens. A runtime sets it."""
         self.max_sequences = max_sequences
         self.max_seq_len = max_seq_len
         self.dtype = dtype

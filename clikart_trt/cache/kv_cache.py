@@ -352,7 +352,14 @@ class KVCache(Cache):
 
     def load(self, path: str | os.PathLike[str]) -> int:
         """A new sequence from a file that a cache of this model saved, in any layout or dtype."""
-        return self._admit(Snapshot.load(Path(path), self.fingerprint))
+        return self._admit(Snapshot.load(Path(path), self.fingerprint, self._is_ours))
+
+    def _is_ours(self, snapshot: Snapshot) -> bool:
+        try:
+            snapshot.require_suits(self.layers, self.max_seq_len)
+        except CacheError:
+            return False
+        return self.recomputes(snapshot)
 
     def _keep_away(self, handle: int, snapshot: Snapshot) -> int:
         self._offloaded[handle] = snapshot

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, log2
 from pathlib import Path
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from transformers import DynamicCache
 
 FORMAT = "clikart-trt sequence"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
 Scales = tuple[float, float]
@@ -181,11 +181,13 @@ class Snapshot:
             raise CacheError(f"Cannot save the sequence to {path}: {error}") from error
 
     @classmethod
-    def load(cls, path: Path, fingerprint: str) -> Snapshot:
+    def load(cls, path: Path, fingerprint: str, is_ours: Callable[[Snapshot], bool]) -> Snapshot:
+        """`is_ours` judges a file of format 1 that has another fingerprint."""
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
-                _require_ours(path, metadata, fingerprint)
+                _require_readable(path, metadata)
+                theirs, migrates = metadata["fingerprint"], metadata["format_version"] == "1"
                 length, layers = int(metadata["length"]), list[LayerSnapshot | StateSnapshot]()
                 for i, pair in enumerate(json.loads(metadata["scales"])):
                     stored = file.get_tensor(f"layers.{i}")
@@ -214,6 +216,11 @@ class Snapshot:
             raise CacheError(f"Cannot read {path}: {error}") from error
         except (SafetensorError, LookupError, TypeError, ValueError, struct.error) as error:
             raise CacheError(f"{path} is damaged, or is not a saved sequence: {error}") from error
+        if theirs != fingerprint and not (migrates and is_ours(snapshot)):
+            raise CacheError(
+                f"{path} was saved from another model: its fingerprint is {theirs!r}, and this "
+                f"model's is {fingerprint!r}."
+            )
         return snapshot
 
     def _checksum(self) -> str:
@@ -278,16 +285,11 @@ class Snapshot:
         return cls(length, tuple(layers), ids, root)
 
 
-def _require_ours(path: Path, metadata: dict[str, str], fingerprint: str) -> None:
+def _require_readable(path: Path, metadata: dict[str, str]) -> None:
     if metadata.get("format") != FORMAT:
         raise CacheError(f"{path} is not a sequence saved by KVCache.save.")
     if int(metadata["format_version"]) > FORMAT_VERSION:
         raise CacheError(
             f"{path} has format version {metadata['format_version']}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade clikart-trt."
-        )
-    if metadata["fingerprint"] != fingerprint:
-        raise CacheError(
-            f"{path} was saved from another model: its fingerprint is "
-            f"{metadata['fingerprint']!r}, and this model's is {fingerprint!r}."
         )

@@ -1,7 +1,8 @@
 """What release 0.1.0 wrote opens whole.
 
 The archive holds its paged and concat bundles of a tiny Mistral with a window and heads of 6, a
-sequence that it saved after 39 of `TOKENS`, and transformers' logits after all of them.
+sequence that it saved after 39 of `TOKENS`, transformers' logits after all of them, and the
+checkpoint.
 """
 
 import json
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
-from clikart_trt import Runtime, SamplingParams
+from clikart_builder import build
+from clikart_trt import ClikartError, Runtime, SamplingParams
 from clikart_trt.bundle import Bundle
 from clikart_trt.bundle.formats import read_manifest
 from tests.support import cli
@@ -44,6 +47,24 @@ def test_a_saved_sequence_goes_on(old):
     runtime = Runtime.load(old / "paged")
     logits = runtime.step([runtime.cache.load(old / "sequence.safetensors")], [TOKENS[-1:]])
     assert logits[0].numpy() == pytest.approx(np.load(old / "logits.npy"), abs=1e-4)
+
+
+def test_a_saved_sequence_goes_on_in_a_rebuilt_bundle_and_in_no_other_model(old):
+    def rebuilt():
+        options = {"batch": 2, "backend": "onnxruntime", "progress": False}
+        return Runtime.load(build(old / "checkpoint", old / "paged", **options))
+
+    runtime = rebuilt()
+    logits = runtime.step([runtime.cache.load(old / "sequence.safetensors")], [TOKENS[-1:]])
+    assert logits[0].numpy() == pytest.approx(np.load(old / "logits.npy"), abs=1e-4)
+
+    weights = load_file(file := old / "checkpoint/model.safetensors")
+    weights["model.layers.1.self_attn.v_proj.weight"] *= 1.02
+    save_file(weights, file, {"format": "pt"})
+    other = rebuilt()
+    with pytest.raises(ClikartError, match="another model"):
+        other.cache.load(old / "sequence.safetensors")
+    assert other.cache.stats().sequences == 0
 
 
 def test_a_plan_with_plugins_gets_the_index_inputs_that_it_was_built_with():

@@ -136,7 +136,7 @@ def test_a_file_that_does_not_suit_is_refused(layers, options, cause):
 def test_damaged_foreign_and_newer_files_are_refused_by_name(tmp_path):
     data, tensors = VERSION_1.read_bytes(), load_file(VERSION_1)
     with safe_open(VERSION_1, "pt") as file:
-        save_file(tensors, tmp_path / "newer", file.metadata() | {"format_version": "2"})
+        save_file(tensors, tmp_path / "newer", file.metadata() | {"format_version": "3"})
     save_file(tensors, tmp_path / "weights")
     (tmp_path / "cut").write_bytes(data[:-10])
     (tmp_path / "flipped").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
