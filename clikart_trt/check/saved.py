@@ -18,11 +18,14 @@ def gives_the_same_keys(runtime: Stepper, saved: Snapshot, max_tokens: int) -> b
     cache, tokens = runtime.cache, saved.token_ids.tolist()
     if not 0 < saved.length == len(tokens):
         return False
+    outputs = [tensor.name for tensor in runtime.signature.outputs]
     with cache.trial():
         handle = cache.add_sequence()
         try:
             for start in range(0, len(tokens), max_tokens):
-                runtime.step([handle], [tokens[start : start + max_tokens]], "last")
+                runtime.step(
+                    [handle], [tokens[start : start + max_tokens]], "last", outputs=outputs
+                )
             ours = cache.snapshot(handle).attention_layers
         finally:
             cache.free(handle)

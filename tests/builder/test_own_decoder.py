@@ -13,10 +13,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
-from polygraphy.comparator import Comparator, SimpleCompareFunc
 
-from clikart_builder import ClikartRunner, build, export
+from clikart_builder import build, export
 from clikart_builder.decoder.load import load_decoder
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams
@@ -151,6 +149,11 @@ def heads_bundle():
 
 
 def test_verify_and_polygraphy_compare_every_output():
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+    from polygraphy.comparator import Comparator, SimpleCompareFunc
+
+    from clikart_builder import ClikartRunner
+
     assert verify(heads_bundle(), quick=True).passed
     ours, theirs = (
         ClikartRunner(heads_bundle()),
@@ -239,7 +242,10 @@ def exported():
 
 
 def test_an_export_stands_alone_and_builds_like_its_checkpoint(tmp_path):
+    from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
     from transformers import AutoModelForCausalLM
+
+    from clikart_builder import ClikartRunner
 
     onnx.checker.check_model(exported() / "model.onnx")
     assert not any(path.is_symlink() for path in exported().iterdir())

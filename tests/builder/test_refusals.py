@@ -161,11 +161,14 @@ def test_an_unknown_option_of_a_fused_op(tmp_path):
     assert "attribute novelty" in refusal(path, tmp_path)
 
 
-def test_an_unknown_op(tmp_path):
+@pytest.mark.parametrize("name", ["Novelty", "QMoE"])
+def test_an_unknown_op_or_one_without_its_inputs(name, tmp_path):
     path = forms.decoder(
-        tmp_path, forms.standard_with_past, between=lambda _, x: op.QMoE(x, domain=forms.ORT)
+        tmp_path,
+        forms.standard_with_past,
+        between=lambda _, x: getattr(op, name)(x, domain=forms.ORT),
     )
-    assert "QMoE" in refusal(path, tmp_path)
+    assert name in refusal(path, tmp_path)
 
 
 def test_state_that_is_no_kv_cache(tmp_path):

@@ -135,6 +135,7 @@ def test_a_plugin_outside_the_runtime_fails(plans, capsys):
     (engine,) = load_engines(bundle, "tensorrt", "cpu").values()
     shapes = {name: shape.min for name, shape in bundle.manifest.profiles[0].inputs.items()}
     tensors = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in shapes.items()}
+    tensors["embeddings"] = tensors["embeddings"].float()
     context = engine.context(0, allocate=lambda name, shape, dtype: torch.empty(shape, dtype=dtype))
     with pytest.raises(ClikartError, match="could not run the engine"):
         context.run(tensors)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, wraps
+from functools import cached_property, partial, update_wrapper
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -194,18 +194,16 @@ def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> An
         )
     model.set_experts_implementation("eager")
     if "cache" in inspect.signature(model.forward).parameters:
-        model.forward = _taking_past_key_values(model.forward)
+        # Not a closure: a copy of the model would then run the original's weights.
+        model.forward = update_wrapper(partial(_renaming_cache, model.forward), model.forward)
     return model.eval()
 
 
-def _taking_past_key_values(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _renaming_cache(
+    forward: Callable[..., Any], *args: Any, past_key_values: Any = None, **kwargs: Any
+) -> Any:
     """transformers now calls it `cache`, and its newest models ignore the old name."""
-
-    @wraps(forward)
-    def renamed(*args: Any, past_key_values: Any = None, **kwargs: Any) -> Any:
-        return forward(*args, **{"cache": past_key_values} | kwargs)
-
-    return renamed
+    return forward(*args, **{"cache": past_key_values} | kwargs)
 
 
 def _check_complete(folder: Path, model: Any, weights: Weights) -> None:

@@ -5,7 +5,6 @@ import re
 import threading
 
 import jsonschema
-import pydantic
 import pytest
 import torch
 
@@ -99,6 +98,8 @@ def test_grammars_on_other_tokenizers(kind):
 
 
 def test_a_schema_may_be_a_pydantic_model_or_text(runtime):
+    import pydantic
+
     class Light(pydantic.BaseModel, extra="forbid"):
         on: bool
 

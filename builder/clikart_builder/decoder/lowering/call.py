@@ -19,8 +19,9 @@ class Call:
         self._read: set[int | str] = set()
 
     def __getitem__(self, index: int) -> ir.Value:
-        self._read.add(index)
-        return operand(self.node, index)
+        if (value := self.optional(index)) is None:
+            self.refuse(f"no input {index}")
+        return value
 
     def optional(self, index: int) -> ir.Value | None:
         self._read.add(index)
