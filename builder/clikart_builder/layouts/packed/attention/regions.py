@@ -126,7 +126,10 @@ def _region(
     inside = ancestors([out.value], lambda v: v in given or v not in survey.data)
     leaves = {v for node in inside for v in reads(node) if v.is_graph_input() and v in survey.data}
     if leaves - given:
-        raise NotPageable(f"the attention of layer {layer} reads more than its q, k and v")
+        raise NotPageable(
+            f"the attention of layer {layer} reads more than its q, k and v, such as a bias on "
+            "the scores that the model computes from the tokens"
+        )
     past = ((key.past, tensors[0]), (value.past, tensors[1]))
     return Region(layer, q, k, v, out, past, scores, softmax, inside, latent)
 
