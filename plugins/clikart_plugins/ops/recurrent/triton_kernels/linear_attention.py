@@ -20,6 +20,7 @@ from clikart_plugins.ops.recurrent.triton_kernels.steps import (
     INTERPRETED,
     PAIRS,
     between,
+    only_if,
     pair_of,
     source_of,
     span_of,
@@ -49,7 +50,7 @@ def decode(
     tile = (head * KEY + rows[:, None]) * VALUE + columns[None, :]
     inside = is_row[:, None] & is_column[None, :]
     source = source_of(table, sequence)
-    state = tl.load(states + source * SLOT + tile, mask=inside & (source >= 0), other=0)
+    state = tl.load(states + source * SLOT + tile, mask=only_if(source >= 0, inside), other=0)
     own, shared = token * HEADS + head, (token * KEY_HEADS + head // (HEADS // KEY_HEADS)) * KEY
     key = tl.load(k + shared + rows, mask=is_row, other=0).to(tl.float32)[:, None]
     query = tl.load(q + shared + rows, mask=is_row, other=0).to(tl.float32)[:, None]
@@ -172,7 +173,7 @@ def _advance(
             update -= _dot(key, state, dtype) * tl.exp(total)
         update = _dot(_rows(inverses, own, real, CHUNK, place), update, dtype)
     result += _dot(_rows(scores, own, real, CHUNK, place), update, dtype)
-    inside = writes & real[:, None] & (columns < VALUE)[None, :]
+    inside = only_if(writes, real[:, None] & (columns < VALUE)[None, :])
     tl.store(out + own[:, None] * VALUE + columns[None, :], scale * result, mask=inside)
     if PER_KEY:
         faded = key.to(tl.float32) * tl.exp(whole[None, :] - total)
@@ -198,7 +199,7 @@ def prefill(
     tile = (head * KEY + rows[:, None]) * VALUE + columns[None, :]
     inside = (rows < KEY)[:, None] & (columns < VALUE)[None, :]
     source = source_of(table, sequence)
-    state = tl.load(states + source * SLOT + tile, mask=inside & (source >= 0), other=0)
+    state = tl.load(states + source * SLOT + tile, mask=only_if(source >= 0, inside), other=0)
     done = 0
     for pair in range(PAIRS):
         end, slot = pair_of(table, sequence, pair)

@@ -8,6 +8,7 @@ import triton.language as tl
 from clikart_plugins.ops.recurrent.triton_kernels.steps import (
     PAIRS,
     between,
+    only_if,
     pair_of,
     source_of,
     span_of,
@@ -34,20 +35,20 @@ def scan(
     inside = (rows < CHANNELS)[:, None] & (columns < SIZE)[None, :]
     rates = tl.load(rate + tile, mask=inside, other=0)
     source = source_of(table, sequence)
-    state = tl.load(states + source * SLOT + tile, mask=inside & (source >= 0), other=0)
+    state = tl.load(states + source * SLOT + tile, mask=only_if(source >= 0, inside), other=0)
     done = 0
     for pair in range(PAIRS):
         end, slot = pair_of(table, sequence, pair)
         for first in between(done, end, CHUNK):
             for offset in tl.static_range(CHUNK):
                 token, real = start + first + offset, first + offset < end
-                wide, is_wide = token * CHANNELS + rows, real & (rows < CHANNELS)
-                small, is_small = token * SIZE + columns, real & (columns < SIZE)
+                wide, is_wide = token * CHANNELS + rows, only_if(real, rows < CHANNELS)
+                small, is_small = token * SIZE + columns, only_if(real, columns < SIZE)
                 step = tl.load(dt + wide, mask=is_wide, other=0).to(tl.float32)
                 value = tl.load(v + wide, mask=is_wide, other=0).to(tl.float32)
                 key = tl.load(k + small, mask=is_small, other=0).to(tl.float32)
                 query = tl.load(q + small, mask=is_small, other=0).to(tl.float32)
                 state = tl.exp(step[:, None] * rates) * state + value[:, None] * key[None, :]
                 tl.store(out + wide, tl.sum(state * query[None, :], axis=1), mask=is_wide)
-        tl.store(states + slot * SLOT + tile, state, mask=inside & (end > 0))
+        tl.store(states + slot * SLOT + tile, state, mask=only_if(end > 0, inside))
         done = tl.maximum(done, end)

@@ -20,6 +20,12 @@ between = _interpreted_range if INTERPRETED else tl.range
 
 
 @triton.jit
+def only_if(scalar, mask):
+    """`scalar & mask`, which in Triton 3.9's interpreter is an integer, and no mask."""
+    return tl.where(scalar, mask, False)
+
+
+@triton.jit
 def source_of(table, sequence):
     return tl.load(table + sequence * COLUMNS).to(tl.int64)
 
