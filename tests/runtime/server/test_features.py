@@ -75,7 +75,8 @@ def test_json_mode_takes_any_object_and_nothing_else(told):
     client, script = told
     ask = {"model": "tiny", "messages": ASK, "response_format": {"type": "json_object"}}
     script.reply = '"a": [1, null]}'  # after a space, where the grammar wants a brace
-    assert client.chat.completions.create(**ask).choices[0].message.content == '{"a": [1, null]}'
+    (choice,) = client.chat.completions.create(**ask, temperature=0).choices
+    assert choice.message.content == '{"a": [1, null]}'
 
 
 def test_a_named_call_is_valid_on_a_random_model():
