@@ -1,12 +1,11 @@
-"""Structured output: which tokens a grammar allows next, from llguidance."""
+"""Structured output: compiles a request's grammar, with llguidance."""
 
 from __future__ import annotations
 
 import json
 import re
-import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -23,14 +22,6 @@ ANY_TEXT = "/(?s:.*)/"
 _SIGN = re.compile(r"\W")
 # With free whitespace, a weak model can write it until max_tokens.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-
-USUAL_SECONDS = 0.0005
-"""Most masks take a tenth of this."""
-SPARE_SECONDS = 0.005
-"""How far beyond that a request's masks may delay one step, before they move to `_WORKER`."""
-PROBATION = 32
-"""Quick masks in a row that bring them back."""
-_WORKER = ThreadPoolExecutor(1, "clikart-grammar")
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -104,7 +95,7 @@ class GrammarCompiler:
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=self._limits)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValueError(_cause(matcher))
+            raise ValueError(cause_of_error(matcher))
         return matcher, mask
 
 
@@ -137,69 +128,11 @@ class Grammar:
     start: LLMatcher
     first_mask: bytes
     slow: int = 0
-    """While above 0, its masks are made on another thread, and its samples sit steps out."""
+    """While above 0, its masks are made on its own `thread`, and its samples sit steps out."""
+    thread: Executor | None = None
 
 
-class Constraint:
-    """One sample's place in its grammar. A mask has a bit for each token, lowest first."""
-
-    def __init__(self, grammar: Grammar) -> None:
-        self.grammar = grammar
-        self._matcher: LLMatcher | None = None
-        self._unread: list[int] = []
-        self._next: Future[bytes] | None = None
-
-    @property
-    def is_slow(self) -> bool:
-        return bool(self.grammar.slow or self._next)
-
-    def advance(self, tokens: list[int]) -> None:
-        self._unread += tokens
-        self._next = None
-
-    def is_ready(self) -> bool:
-        """Whether `masks` would be quick. If not, the work has begun: do not `advance` yet."""
-        if not self._next and self.grammar.slow and self._unread:
-            self._next = _WORKER.submit(self._timed_mask)
-        return not self._next or self._next.done()
-
-    def masks(self, drafts: Sequence[int]) -> list[bytes]:
-        """For the next token, and for that after each draft that the grammar allows."""
-        masks = [self._next.result() if self._next else self._mask()]
-        if drafts and (matcher := self._matcher):
-            for draft in drafts:
-                if matcher.is_stopped() or not matcher.try_consume_tokens([draft]):
-                    break
-                masks.append(matcher.compute_bitmask())
-            matcher.rollback(len(masks) - 1)
-            _check(matcher)
-        return masks
-
-    def _mask(self) -> bytes:
-        if self._matcher is None:
-            if not self._unread:
-                return self.grammar.first_mask
-            self._matcher = self.grammar.start.deep_copy()
-        tokens, self._unread = self._unread, []
-        self._matcher.consume_tokens(tokens)
-        mask = self._matcher.compute_bitmask()
-        _check(self._matcher)
-        return mask
-
-    def _timed_mask(self) -> bytes:
-        start, grammar = time.thread_time(), self.grammar
-        mask = self._mask()
-        was_quick = time.thread_time() - start < USUAL_SECONDS
-        grammar.slow = max(grammar.slow - 1, 0) if was_quick else PROBATION
-        return mask
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        raise RequestError(f"The grammar cannot go on: {_cause(matcher)}. Simplify it.")
-
-
-def _cause(matcher: LLMatcher) -> str:
+def cause_of_error(matcher: LLMatcher) -> str:
     """Without the lines that quote our Lark."""
     lines = matcher.get_error().splitlines()
     said = [lines[0].partition("): ")[2] or lines[0], *(x for x in lines if x.startswith("error"))]

@@ -121,10 +121,11 @@ class Loop:
     def _step(self, runner: Runner, driver: Caller, budget: int) -> None:
         scheduler, counters, flight = self._scheduler, driver.counters, None
         steering = self._steering
-        scheduler.sitting_out = steering.waiting_for_masks() if steering.samples else []
+        is_steered = steering.samples or steering.withdrawn
+        scheduler.sitting_out = steering.waiting_for_masks() if is_steered else []
         schedule = scheduler.schedule(runner, budget, counters)
         if schedule is None:
-            if scheduler.sitting_out and not self._flight:
+            if (scheduler.sitting_out or steering.withdrawn) and not self._flight:
                 time.sleep(MASK_WAIT_SECONDS)
             self._read(counters)
         else:

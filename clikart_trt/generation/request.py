@@ -11,7 +11,8 @@ import numpy as np
 
 from clikart_plugins.errors import ClikartError
 from clikart_trt.generation.chat.parser import ReplyParser, ReplySyntax, ToolCall
-from clikart_trt.generation.grammar import Constraint, Grammar
+from clikart_trt.generation.constraints import Constraint
+from clikart_trt.generation.grammar import Grammar
 from clikart_trt.generation.logprobs import Logprobs, TokenLogprob
 from clikart_trt.generation.text import TextStream
 

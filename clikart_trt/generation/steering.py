@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
-from clikart_trt.generation.grammar import PROBATION, SPARE_SECONDS, USUAL_SECONDS, Grammar
+from clikart_trt.generation.constraints import MaskMaker
 from clikart_trt.generation.sampling import Biases, Masks
 
 if TYPE_CHECKING:
@@ -28,8 +27,11 @@ class Steering:
     def __init__(self, scheduler: Scheduler, vocab: int) -> None:
         self._scheduler = scheduler
         self._vocab, self._mask_bytes = vocab, -(-vocab // 8)
+        self._maker = MaskMaker()
         self.samples: dict[int, Sample] = {}
         """By entry."""
+        self.withdrawn: list[Sample] = []
+        """Those whose masks came too late for their step. Each is queued again with its mask."""
         self.failures: list[tuple[Request, ClikartError]] = []
 
     def admit(self, entry: int, sample: Sample) -> None:
@@ -41,6 +43,12 @@ class Steering:
 
     def waiting_for_masks(self) -> list[int]:
         """The entries that must sit the next step out."""
+        late, self.withdrawn = [s for s in self.withdrawn if not s.completion.finish_reason], []
+        for sample in late:
+            if sample.constraint and sample.constraint.is_ready():
+                self._scheduler.put_first([sample])
+            else:
+                self.withdrawn.append(sample)
         self.samples = {e: sample for e, sample in self.samples.items() if sample.entry == e}
         return [
             entry
@@ -85,29 +93,29 @@ class Steering:
         return Biases(np.repeat(at, counts), np.concatenate(tokens), np.concatenate(values))
 
     def _masks(self, rows: dict[int, list[int]], positions: list[int]) -> Masks | None:
+        drafts = {
+            constraint: self._scheduler.tokens(entry, positions[own[0]], positions[own[-1]])
+            for entry, own in rows.items()
+            if (constraint := self.samples[entry].constraint)
+        }
+        made = self._maker.make(drafts)
         masked: list[int] = []
         masks: list[bytes] = []
-        delays: dict[Grammar, float] = defaultdict(float)
         for entry, own in rows.items():
             sample = self.samples[entry]
             if not (constraint := sample.constraint):
                 continue
-            if not constraint.is_ready():  # it has just turned slow: this token is dropped
-                self._scheduler.preempt(sample)
-                continue
-            drafts = self._scheduler.tokens(entry, positions[own[0]], positions[own[-1]])
-            start = time.thread_time()
             try:
-                found = constraint.masks(drafts)
+                found = made[constraint].result() if constraint in made else []
             except ClikartError as error:
                 self.failures.append((sample.request, error))
-                constraint.grammar.slow = PROBATION  # spares this step its other samples
-                self._scheduler.preempt(sample)
-                continue
-            delays[constraint.grammar] += time.thread_time() - start - USUAL_SECONDS * len(found)
-            if delays[constraint.grammar] > SPARE_SECONDS:
-                constraint.grammar.slow = PROBATION
-            masked += own[: len(found)]  # no row after a forbidden draft can stand
+                found = []
+            if not found:  # this step's token is dropped
+                self._scheduler.withdraw(sample)
+                self.withdrawn.append(sample)
+            # No row after a forbidden draft can stand, and a late mask may be for other drafts.
+            found = found[:1] if constraint.coming else found
+            masked += own[: len(found)]
             masks += found
         if not masks:
             return None

@@ -1,15 +1,18 @@
 """Grammars, logit biases, minimum lengths and prompt log probabilities."""
 
+import hashlib
 import json
 import re
 import threading
+import time
+from random import Random
 
 import jsonschema
 import pytest
 import torch
 
 from clikart_trt import ClikartError, Engine, SamplingParams
-from clikart_trt.generation import grammar
+from clikart_trt.generation.constraints import Constraint
 from tests.support.generation import Hooked, assert_all_freed, greedy, load, random_prompts
 from tests.support.models import EOS, tiny_checkpoint
 from tests.support.tokenizer_kinds import tokenizer_of
@@ -47,6 +50,20 @@ def run(runtime, jobs, **options):
     return [c for request in requests for c in request.completions], engine.counters
 
 
+def work_until(monkeypatch, is_done):
+    """Makes each mask burn CPU time first, with the GIL released, as llguidance does."""
+    make = Constraint.masks
+
+    def masks(constraint, drafts):
+        start, seconds = time.thread_time(), 0
+        while not is_done(constraint, seconds):
+            hashlib.sha256(bytes(200_000))
+            seconds = time.thread_time() - start
+        return make(constraint, drafts)
+
+    monkeypatch.setattr(Constraint, "masks", masks)
+
+
 @pytest.mark.parametrize("mode", ["overlap", "speculate", "preempt", "slow"])
 def test_structured_output_is_valid_and_the_same_in_every_mode(runtime, mode, monkeypatch):
     jobs = [
@@ -62,28 +79,34 @@ def test_structured_output_is_valid_and_the_same_in_every_mode(runtime, mode, mo
         assert {c.finish_reason for c in (document, matched, chosen)} == {"stop"}
 
     if mode == "slow":
-        monkeypatch.setattr("clikart_trt.generation.steering.SPARE_SECONDS", -1)
+        random = Random(0).random
+        work_until(monkeypatch, lambda _, seconds: seconds > 0.01 or random() < 0.9 * (not seconds))
     other = load(num_blocks=10) if mode == "preempt" else runtime
-    got, counters = run(other, jobs, overlap=True, speculate=4 * (mode == "speculate"))
+    got, counters = run(other, jobs, overlap=True, speculate=4 * (mode in ("speculate", "slow")))
     assert [c.token_ids for c in got] == [c.token_ids for c in want]
     assert counters.preemptions or mode != "preempt"
     assert 0 < counters.accepted_tokens < counters.drafted_tokens or mode != "speculate"
     assert_all_freed(other)
 
 
-def test_a_slow_grammar_sits_out_while_the_others_go_on(runtime, monkeypatch):
-    go, make = threading.Event(), grammar.Constraint._timed_mask
-    monkeypatch.setattr(grammar.Constraint, "_timed_mask", lambda c: go.wait(30) and make(c))
-    monkeypatch.setattr("clikart_trt.generation.steering.SPARE_SECONDS", -1)
+def test_no_step_waits_for_a_slow_grammar(runtime, monkeypatch):
+    go = threading.Event()
     with Engine(runtime) as engine:
-        slow = engine.submit("a", SamplingParams(regex="a{9}"))
-        other = engine.submit("b", greedy(30))
+        slow = engine.submit("a", SamplingParams(regex="a{9}", n=2))
+        other = engine.submit("b", SamplingParams(regex="b{30}"))
+
+        def is_done(constraint, seconds):
+            is_stuck = constraint.grammar is slow.grammar and slow.completions[0].text
+            return not is_stuck or go.is_set() or seconds > 30
+
+        work_until(monkeypatch, is_done)
         while not other.done:
             engine.step()
-        assert slow.completions[0].text == "a"
+        assert (slow.completions[0].text, other.completions[0].text) == ("a", "b" * 30)
         go.set()
         list(engine.run())
-    assert slow.completions[0].text == "a" * 9
+    assert [c.text for c in slow.completions] == ["a" * 9] * 2
+    assert_all_freed(runtime)
 
 
 @pytest.mark.parametrize("kind", ["byte-fallback", "unigram"])
