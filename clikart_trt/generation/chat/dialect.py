@@ -61,7 +61,9 @@ class Dialect:
         self._calls_in_tags = "tool_calls" not in fields or f'{tools.OPEN}\n{{"name": ' in called
         if not fields.keys() - {"tool_calls"}:
             fields["content"] = {}
-        fields.setdefault("tool_calls", tools.FREE_CALLS)
+        # A template that writes no calls may still ask for them, after a token of its own.
+        asked = [t for t in template.added_tokens if "call" in t.lower() and t in prompt]
+        fields.setdefault("tool_calls", tools.free_calls(asked))
 
         thinks = "</think>" in template.source or "</think>" in template.added_tokens
         name = next((name for name in REASONING_FIELDS if name in fields), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +15,19 @@ if TYPE_CHECKING:
     from clikart_trt.generation.grammar import GrammarCompiler
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
-FREE_CALLS = {"open_pattern": rf"\s*{OPEN}", "close": CLOSE, "repeats": True, "content": "json"}
-"""As a field of a response template: calls in the form that `described` asks for."""
 FORCED_CALLS = {
     "open_pattern": rf'\s*{OPEN}\n\{{"name": "(?P<name>[^"]+)", "arguments": ',
     "close": f"}}\n{CLOSE}",  # no JSON string holds a line break
     "repeats": True,
     "transform": {"name": "{name}", "arguments": "{content}"},
 }
-"""Likewise, those that `call_rules` allow."""
+"""As a field of a response template: the calls that `call_rules` allow."""
+
+
+def free_calls(openings: Sequence[str]) -> dict[str, Any]:
+    """As such a field: calls in the form that `described` asks for, or after one of these tags."""
+    tags = "|".join(map(re.escape, sorted({OPEN, *openings} - {CLOSE})))
+    return {"open_pattern": rf"\s*(?:{tags})", "close": CLOSE, "repeats": True, "content": "json"}
 
 
 def call_rules(tools: Sequence[Mapping[str, Any]], compiler: GrammarCompiler) -> list[str]:

@@ -158,6 +158,13 @@ def test_a_template_with_no_place_for_tools_gets_them_as_text():
     assert all(part in prompt for part in (json.dumps(TOOLS[0]["function"]), text, "Sun"))
 
 
+def test_calls_are_read_after_a_token_that_the_template_only_asks_for():
+    runtime = model(special=["<|call|>"])
+    runtime.tokenizer.chat_template = "{{ 'Write <|call|> and a list' ~ tools if tools }}Go"
+    text = f"<|call|>{json.dumps([OSLO, OSLO])}"
+    assert reply(runtime, text, tools=TOOLS) == ("", "", [OSLO, OSLO], "tool_calls")
+
+
 def test_a_wrong_response_template_is_named():
     runtime = model()
     runtime.tokenizer.response_template = {"fields": {"content": {"shut": "x"}}}

@@ -123,6 +123,14 @@ def test_grammars_tools_responses_and_large_replies_pass_through(port):
             client.responses.create(
                 model="tiny", input="Hi", tools=[tool], tool_choice=tool | {"name": "g"}
             )
+        chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
+        chat["tools"] = [{"type": "function", "function": {"name": "f"}}]
+        chat |= {"tool_choice": "required", "parallel_tool_calls": False}
+        with client.chat.completions.stream(**chat) as stream:
+            replies = [stream.get_final_completion(), client.chat.completions.create(**chat)]
+        for reply in replies:
+            (call,) = reply.choices[0].message.tool_calls
+            assert (call.function.name, json.loads(call.function.arguments)) == ("f", {})
         (choice,) = complete(client, "x" * 200, echo=True, logprobs=20).choices
         assert len(choice.logprobs.top_logprobs) == 201
 
