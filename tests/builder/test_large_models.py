@@ -24,8 +24,8 @@ CPU = {"kv": TINY_KV, "backend": "onnxruntime"}
 def test_a_graph_is_run_a_few_weights_at_a_time(monkeypatch):
     monkeypatch.setattr("clikart_builder.graph.evaluate.SEGMENT_BYTES", 1 << 20)
 
-    def weight(seed):
-        return np.random.default_rng(seed).standard_normal((512, 512), np.float32) / 23
+    def weight(seed):  # By columns, as NumPy leaves a quantized weight's regrouped scales.
+        return np.random.default_rng(seed).standard_normal((512, 512), np.float32).T / 23
 
     x = y = ir.val("x", FLOAT)
     expected = given = weight(99)[:3]

@@ -132,6 +132,6 @@ def _segments(model: ir.Model) -> list[_Segment]:
 
 def _fed(tensor: ir.TensorProtocol) -> Any:
     """NumPy has no bfloat16 of its own, so the type goes beside the bytes."""
-    array = tensor.numpy()
+    array = np.ascontiguousarray(tensor.numpy())  # onnxruntime ignores strides here.
     bits = array.view(f"u{array.itemsize}")
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, int(tensor.dtype))
