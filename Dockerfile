@@ -10,6 +10,9 @@ FROM python:3.12-slim
 
 # "rtx" gives TensorRT-RTX instead.
 ARG TENSORRT=tensorrt
+# Triton, which runs experts and recurrent layers, compiles its launchers with a C compiler.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt README.md /src/
 COPY clikart_trt /src/clikart_trt
 COPY plugins /src/plugins

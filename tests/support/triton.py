@@ -8,7 +8,10 @@ import json
 import os
 import subprocess
 import sys
+from itertools import accumulate
 from types import SimpleNamespace
+
+import numpy as np
 
 
 def compile_for(architecture):
@@ -27,6 +30,25 @@ def compile_for(architecture):
         lambda *args, **named: kernels.append(kernel.run(*args, grid=grid, warmup=True, **named))
     )
     return kernels
+
+
+def resources(kernel):
+    """A compiled kernel's shared memory and its matrix instructions."""
+    names = ("mma.sync", "wgmma", "tcgen05.mma")
+    return kernel.metadata.shared, [name for name in names if name in kernel.asm["ptx"]]
+
+
+def scan_whole_slices(monkeypatch):
+    """The interpreter combines a scan's elements one by one, which takes seconds for a tile."""
+    from triton.runtime.interpreter import ScanOps
+
+    def scan(self, tensors):
+        arrays = [np.moveaxis(each.handle.data, self.axis, 0) for each in tensors]
+        slices = accumulate(zip(*arrays, strict=True), lambda a, b: self.combine_fn.fn(*a, *b))
+        results = (np.stack(own, self.axis) for own in zip(*slices, strict=True))
+        return [self.to_tensor(own, each.dtype) for own, each in zip(results, tensors, strict=True)]
+
+    monkeypatch.setattr(ScanOps, "generic_scan", scan)
 
 
 def compiled(function, *arguments):

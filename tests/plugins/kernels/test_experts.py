@@ -18,7 +18,7 @@ from clikart_plugins.cuda.targets import RESERVED_SHARED_BYTES, TARGETS
 from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import Activation, ExpertsParams, Matrices
 from clikart_plugins.ops.experts.reference import ReferenceExperts
-from tests.support.triton import compile_for, compiled
+from tests.support.triton import compile_for, compiled, resources
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [
@@ -227,10 +227,7 @@ def compile_cases(cases):
         x, choices = problem.inputs(tokens, torch.bfloat16)
         executor = problem.executor(KernelExperts, x.dtype, tokens, "cpu")
         executor.run(0, x, choices, x.new_empty(tokens, 2, 512))
-        names = ("mma.sync", "wgmma", "tcgen05.mma")
-        found.append(
-            [(k.metadata.shared, [n for n in names if n in k.asm["ptx"]]) for k in kernels]
-        )
+        found.append([resources(kernel) for kernel in kernels])
     return found
 
 

@@ -9,6 +9,7 @@ from benchmarks import recurrent as benchmark
 from clikart_plugins.cuda.targets import KIB, TARGETS
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
+from clikart_plugins.ops.recurrent import kernel
 from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
 from clikart_plugins.ops.recurrent.params import SelectiveScanParams
 from clikart_plugins.ops.recurrent.reference import ReferenceRecurrent
@@ -44,11 +45,14 @@ def assert_near(got, exact, dtype):
 
 
 @pytest.mark.parametrize(("kind", "device", "dtype", "name"), CASES)
-def test_mixed_steps_checkpoints_and_padding(kind, device, dtype, name):
+def test_mixed_steps_checkpoints_and_padding(monkeypatch, kind, device, dtype, name):
+    # So that the same programs take one prefill after another.
+    monkeypatch.setattr(kernel, "PREFILL_PROGRAMS", 1)
+    triton.scan_whole_slices(monkeypatch)
     torch.manual_seed(0)
     op = (OPS | REAL)[name]
     executor, cache, weights = make_executor(kind, [op, op], dtype, device)
-    length = 40 if isinstance(op, SelectiveScanParams) and device == "cpu" else 88
+    length = 88
     inputs, ids = random_inputs(op, length, dtype, device), list(range(length))
     exact, _ = token_by_token(op, inputs, weights[1])
 
@@ -100,8 +104,20 @@ def test_a_captured_step_serves_other_sequences(name):
         assert_near(out[rows], exact, torch.float16)
 
 
+@interpreted
+def test_tritons_own_scan_composes_the_tokens_in_order():
+    """With decays from none to total within one chunk."""
+    op = SelectiveScanParams(channels=2, size=1)
+    executor, cache, (weights,) = make_executor(KernelRecurrent, [op], torch.float16, "cpu")
+    inputs, out = random_inputs(op, 40, torch.float16), torch.empty(40, 2, dtype=torch.float16)
+    inputs[-1][5:9], inputs[-1][20] = 0, 6e4
+    executor.plan(cache.prepare_step([cache.add_sequence()], [40]))
+    executor.run(0, *inputs, out)
+    assert_near(out, token_by_token(op, inputs, weights)[0], torch.float16)
+
+
 def compile_all(architectures, names):
-    """Each kernel's name, shared memory and whether it uses the tensor cores."""
+    """Each kernel's name, shared memory and matrix instructions."""
     found = []
     for architecture in architectures:
         kernels = triton.compile_for(architecture)
@@ -111,21 +127,22 @@ def compile_all(architectures, names):
             for count in (1, 2):
                 executor.plan(cache.prepare_step([cache.add_sequence()], [count]))
                 executor.run(0, *inputs, inputs[0])
-        found += [(architecture, k.name, k.metadata.shared, "mma" in k.asm["ptx"]) for k in kernels]
+        found += [(architecture, k.name, *triton.resources(k)) for k in kernels]
     return found
 
 
 def test_the_kernels_compile_and_fit_the_smallest_shared_memory():
     """`python -m tests.plugins.kernels.test_recurrent` compiles every shape for every GPU."""
     names = ["real convolution", "real gated delta", "real mamba 1"]
-    assert_fit(triton.compiled(compile_all, [86], names))
+    assert_fit(triton.compiled(compile_all, [90], names))
 
 
 def assert_fit(kernels):
-    assert {name for _, name, *_ in kernels} == {"convolve", "decode", "prepare", "prefill", "scan"}
-    for architecture, name, shared, tensor_cores in kernels:
-        assert shared <= TARGETS[architecture].shared_bytes_per_sm - KIB, (architecture, name)
-        assert tensor_cores or name != "prefill"
+    names = {"convolve", "decode", "prepare", "prefill", "scan_decode", "scan_prefill"}
+    assert {name for _, name, *_ in kernels} == names
+    for architecture, name, shared, instructions in kernels:
+        assert shared <= TARGETS[86].shared_bytes_per_sm - KIB, (architecture, name)
+        assert instructions == (["mma.sync"] if name in ("prepare", "prefill") else [])
 
 
 def test_the_benchmark_runs_beside_its_peers(tmp_path, monkeypatch):
@@ -134,6 +151,16 @@ def test_the_benchmark_runs_beside_its_peers(tmp_path, monkeypatch):
     results = json.loads((tmp_path / "out.json").read_text())
     assert len(results["cases"]) == 8
     assert not results["not_checked"]
+
+
+def test_a_host_with_no_c_compiler_is_told_at_load(monkeypatch):
+    def fail(self):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr("triton.runtime.driver.__class__.active", property(fail))
+    with pytest.raises(ClikartError, match=r"apt install gcc.*Failed to find C compiler"):
+        make_executor(KernelRecurrent, [linear()], torch.float16, "cpu")
 
 
 def test_keys_too_wide_for_the_kernels_are_refused():

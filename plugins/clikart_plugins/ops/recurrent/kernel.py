@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 SMALLEST_TILE = 16
 """Of each side of a product."""
+CHUNK = 32
+WARP = 32
+PREFILL_PROGRAMS = 2048
+"""Enough to fill any GPU."""
 
 
 class Launch(NamedTuple):
@@ -64,6 +68,7 @@ class KernelRecurrent:
         self._ops, self._pools, self._weights, self._dtype = ops, pools, weights, dtype
         self._device = pools[0].states.device
         self._max_sequences = len(pools[0].indices.kvcache_start)
+        self._scanned = {"SEQUENCES": _tile(self._max_sequences, WARP)}
         self._kernels = import_kernels(f"{__package__}.triton_kernels")
         self._decode = False
         sizes = [op.heads * _chunk(op) for op in ops if isinstance(op, LinearAttentionParams)]
@@ -108,7 +113,7 @@ class KernelRecurrent:
             yield self._convolve(op, tensors, step)
         else:
             assert isinstance(op, SelectiveScanParams)
-            yield self._scan(op, tensors, step)
+            yield from self._scan(op, tensors, step)
 
     def _convolve(self, op: CausalConvParams, tensors: Sequence[Tensor], step: _Step) -> Launch:
         rows, columns = (1, 512) if self._decode else (16, 128)
@@ -118,28 +123,33 @@ class KernelRecurrent:
             "TAPS": op.taps,
             "DILATION": op.dilation,
             "SILU": op.silu,
-            "SEQUENCES": _tile(self._max_sequences),
             "ROWS": rows,
             "COLUMNS": columns,
         }
         grid = (_tiles(step.tokens, rows), _tiles(op.channels, columns))
-        return Launch(self._kernels.convolve, grid, (*tensors, *step), constants)
+        return Launch(self._kernels.convolve, grid, (*tensors, *step), constants | self._scanned)
 
-    def _scan(self, op: SelectiveScanParams, tensors: Sequence[Tensor], step: _Step) -> Launch:
-        # A prefill's few sequences need many small programs to fill the GPU.
-        columns, warps = _tile(op.size, 1), 4 if self._decode else 1
-        rows = max(128 * warps // columns, 1)
-        constants = {
-            "SLOT": step.states.stride(0),
-            "CHANNELS": op.channels,
-            "SIZE": op.size,
-            "ROWS": rows,
-            "COLUMNS": columns,
-            "CHUNK": 1 if self._decode else 8,
-            "num_warps": warps,
-        }
+    def _scan(
+        self, op: SelectiveScanParams, tensors: Sequence[Tensor], step: _Step
+    ) -> Iterator[Launch]:
+        columns = _tile(op.size, 1)
+        sizes = {"SLOT": step.states.stride(0), "CHANNELS": op.channels, "SIZE": op.size}
+        sizes["COLUMNS"] = columns
+        rows = min(512 // columns, _tile(op.channels))
         grid = (_tiles(op.channels, rows), step.sequences + 1)
-        return Launch(self._kernels.scan, grid, (*tensors, *step), constants)
+        yield Launch(self._kernels.scan_decode, grid, (*tensors, *step), sizes | {"ROWS": rows})
+        if self._decode:
+            return
+        # Programs of one warp, with four values of the state a thread: a prompt's 8,192 channels
+        # make 1,024 of them.
+        rows = min(max(4 * WARP // columns, 1), WARP)
+        tiles = _tiles(op.channels, rows)
+        yield Launch(
+            self._kernels.scan_prefill,
+            (tiles, _side_by_side(step, tiles)),
+            (*tensors, *step[:-1]),
+            sizes | self._scanned | {"ROWS": rows, "CHUNK": CHUNK, "num_warps": 1},
+        )
 
     def _attend(
         self, op: LinearAttentionParams, tensors: Sequence[Tensor], step: _Step
@@ -167,20 +177,25 @@ class KernelRecurrent:
             self._kernels.prepare,
             (chunks, op.heads),
             (q, k, decay, beta, *self._workspace, step.starts, step.sequences),
-            keys | {"SEQUENCES": _tile(self._max_sequences), "CHUNK": chunk},
+            keys | self._scanned | {"CHUNK": chunk},
         )
         yield Launch(
             self._kernels.prefill,
-            (*plane, step.sequences),
-            (v, q, k, decay, out, *self._workspace, step.states, step.starts, step.table, op.scale),
-            sizes | {"CHUNK": chunk, "num_stages": 2},
+            (*plane, _side_by_side(step, plane[0] * plane[1])),
+            (v, q, k, decay, out, *self._workspace, *step[:-1], op.scale),
+            sizes | self._scanned | {"CHUNK": chunk, "num_stages": 2},
         )
 
 
+def _side_by_side(step: _Step, programs: int) -> int:
+    """How many prefills run at once, with so many programs each. The others follow in the same
+    programs. With programs for every sequence, most would start only to find a decode."""
+    return min(step.sequences, _tiles(PREFILL_PROGRAMS, programs))
+
+
 def _chunk(op: LinearAttentionParams) -> int:
-    """Two chunks of q and k must fit the 99 KiB of shared memory that the smallest GPUs have.
-    With a decay for each key, `prepare` loops over the chunk."""
-    return SMALLEST_TILE if op.decay_per_key else 64 if op.key_dim <= 128 else 32
+    """With a decay for each key, `prepare` loops over the chunk."""
+    return SMALLEST_TILE if op.decay_per_key else CHUNK
 
 
 def _tile(size: int, least: int = SMALLEST_TILE) -> int:

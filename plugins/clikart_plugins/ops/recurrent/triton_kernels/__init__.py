@@ -2,6 +2,6 @@
 
 from clikart_plugins.ops.recurrent.triton_kernels.convolution import convolve
 from clikart_plugins.ops.recurrent.triton_kernels.linear_attention import decode, prefill, prepare
-from clikart_plugins.ops.recurrent.triton_kernels.selective_scan import scan
+from clikart_plugins.ops.recurrent.triton_kernels.selective_scan import scan_decode, scan_prefill
 
-__all__ = ["convolve", "decode", "prefill", "prepare", "scan"]
+__all__ = ["convolve", "decode", "prefill", "prepare", "scan_decode", "scan_prefill"]

@@ -6,6 +6,8 @@ import triton.language as tl
 
 from clikart_plugins.ops.recurrent.triton_kernels.steps import PAIRS, pair_of, source_of
 
+PAIR_TILE = tl.constexpr(triton.next_power_of_2(PAIRS.value))
+
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def convolve(
@@ -24,10 +26,9 @@ def convolve(
     sequence = tl.minimum(sequence, sequences - 1)
     place = rows - tl.load(starts + sequence)
     source = source_of(table, sequence)[:, None]
-    target = tl.full([ROWS], -1, tl.int64)
-    for pair in tl.static_range(PAIRS):
-        end, slot = pair_of(table, sequence, pair)
-        target = tl.where(end == place + 1, slot, target)
+    pairs = tl.arange(0, PAIR_TILE)[None, :]
+    stops, slots = pair_of(table, sequence[:, None], tl.minimum(pairs, PAIRS - 1))
+    target = tl.max(tl.where(stops == place[:, None] + 1, slots, -1), axis=1)
     rows, place, target = rows.to(tl.int64)[:, None], place[:, None], target[:, None]
 
     history: tl.constexpr = (TAPS - 1) * DILATION

@@ -11,6 +11,10 @@ With g the decay summed from a chunk's start, and S the state there:
 P and the inverse do not depend on S, so `prepare` makes them for all chunks at once, and `prefill`
 is left with five products for each chunk in turn. Both are triangular, so their leading rows also
 serve a state that is wanted inside a chunk.
+
+No product has 64 rows or more, which is why `prefill` holds S and U transposed. From 64 rows on,
+Triton takes Hopper's wgmma, and releases 3.4 to 3.7 miscompile some chains of such products
+(flash-linear-attention's issues 640 and 984).
 """
 
 import triton
@@ -20,8 +24,11 @@ from clikart_plugins.ops.recurrent.triton_kernels.steps import (
     INTERPRETED,
     PAIRS,
     between,
+    counts_of,
+    nth_prefill,
     only_if,
     pair_of,
+    prefills_of,
     source_of,
     span_of,
     zero_padding,
@@ -99,9 +106,8 @@ def prepare(
 ):  # fmt: skip
     """The grid is (at least the chunks, heads). It fills P and (I + A)^-1 beta, as
     `[tokens, heads, CHUNK]`."""
-    index, head, each = tl.program_id(0), tl.program_id(1), tl.arange(0, SEQUENCES)
-    counts = tl.load(starts + 1 + each, mask=each < sequences, other=0)
-    counts -= tl.load(starts + each, mask=each < sequences, other=0)
+    index, head = tl.program_id(0), tl.program_id(1)
+    counts = counts_of(starts, sequences, SEQUENCES)
     chunks = tl.where(counts > 1, (counts + CHUNK - 1) // CHUNK, 0)
     before = tl.cumsum(chunks, axis=0) <= index
     sequence = tl.sum(before.to(tl.int32), axis=0)
@@ -138,10 +144,12 @@ def prepare(
         lower = tl.where(i > j, rates[:, None] * with_key, 0)
         # From the inverses of the diagonal blocks of one size to those of twice that size.
         inverse = tl.where(i == j, 1.0, 0.0) - tl.where(i // 2 == j // 2, lower, 0)
-        for level in tl.static_range(1, 6):
+        for level in tl.static_range(1, 5):
             if (1 << level) < CHUNK:
                 corner = tl.where((i ^ j) >> level == 1, lower, 0)
-                inverse -= tl.dot(tl.dot(inverse, corner), inverse)
+                # Plain TF32 would cut each operand to 10 bits, at every level.
+                corner = tl.dot(inverse, corner, input_precision="tf32x3")
+                inverse -= tl.dot(corner, inverse, input_precision="tf32x3")
         tl.store(inverses + tile, inverse * rates[None, :], mask=real[:, None])
 
 
@@ -151,7 +159,8 @@ def _advance(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr,
     DELTA: tl.constexpr, PER_KEY: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """The state after `count` tokens of the chunk at `first`. With `writes`, their outputs too."""
+    """The state `[values, keys]` after `count` tokens of the chunk at `first`. With `writes`, their
+    outputs too."""
     dtype: tl.constexpr = out.dtype.element_ty
     place, features = tl.arange(0, CHUNK), tl.arange(0, ROWS)
     real, own = place < count, (first + place) * HEADS + head
@@ -159,62 +168,62 @@ def _advance(
     query, key = _rows(q, shared, real, KEY, features), _rows(k, shared, real, KEY, features)
     if PER_KEY:
         decays = _floored(_rows(decay, own, real, KEY, features))
-        total, whole = tl.cumsum(decays, axis=0), tl.sum(decays, axis=0)
-        result = _dot(query.to(tl.float32) * tl.exp(total), state, dtype)
+        total, whole = tl.cumsum(decays, axis=0), tl.sum(decays, axis=0)[None, :]
+        result = _dot(state, tl.trans(query.to(tl.float32) * tl.exp(total)), dtype)
     else:
         decays = _floored(tl.load(decay + own, mask=real, other=0))
-        total, whole = tl.cumsum(decays, axis=0)[:, None], tl.sum(decays, axis=0)
-        result = _dot(query, state, dtype) * tl.exp(total)
-    update = _rows(v, own, real, VALUE, columns).to(tl.float32)
+        total, whole = tl.cumsum(decays, axis=0)[None, :], tl.sum(decays, axis=0)
+        result = _dot(state, tl.trans(query), dtype) * tl.exp(total)
+    update = tl.trans(_rows(v, own, real, VALUE, columns)).to(tl.float32)
     if DELTA:
         if PER_KEY:
-            update -= _dot(key.to(tl.float32) * tl.exp(total), state, dtype)
+            update -= _dot(state, tl.trans(key.to(tl.float32) * tl.exp(total)), dtype)
         else:
-            update -= _dot(key, state, dtype) * tl.exp(total)
-        update = _dot(_rows(inverses, own, real, CHUNK, place), update, dtype)
-    result += _dot(_rows(scores, own, real, CHUNK, place), update, dtype)
-    inside = only_if(writes, real[:, None] & (columns < VALUE)[None, :])
-    tl.store(out + own[:, None] * VALUE + columns[None, :], scale * result, mask=inside)
+            update -= _dot(state, tl.trans(key), dtype) * tl.exp(total)
+        update = _dot(update, tl.trans(_rows(inverses, own, real, CHUNK, place)), dtype)
+    result += _dot(update, tl.trans(_rows(scores, own, real, CHUNK, place)), dtype)
+    inside = only_if(writes, real[None, :] & (columns < VALUE)[:, None])
+    tl.store(out + own[None, :] * VALUE + columns[:, None], scale * result, mask=inside)
     if PER_KEY:
-        faded = key.to(tl.float32) * tl.exp(whole[None, :] - total)
-        state = tl.exp(whole)[:, None] * state + _dot(tl.trans(faded), update, dtype)
+        added = _dot(update, key.to(tl.float32) * tl.exp(whole - total), dtype)
     else:
-        state = tl.exp(whole) * state + _dot(tl.trans(key), update * tl.exp(whole - total), dtype)
-    return state
+        added = _dot(update * tl.exp(whole - total), key, dtype)
+    return tl.exp(whole) * state + added
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["sequences"])
 def prefill(
-    v, q, k, decay, out, scores, inverses, states, starts, table, scale,
+    v, q, k, decay, out, scores, inverses, states, starts, table, sequences, scale,
     SLOT: tl.constexpr, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY: tl.constexpr,
-    VALUE: tl.constexpr, DELTA: tl.constexpr, PER_KEY: tl.constexpr,
+    VALUE: tl.constexpr, DELTA: tl.constexpr, PER_KEY: tl.constexpr, SEQUENCES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    """The grid is (tiles of values, heads, sequences)."""
-    head, sequence = tl.program_id(1), tl.program_id(2)
-    start, count = span_of(starts, sequence)
-    if count <= 1:
-        return
+    """The grid is (tiles of values, heads, any)."""
+    head, prefills = tl.program_id(1), prefills_of(starts, sequences, SEQUENCES)
     rows, columns = tl.arange(0, ROWS), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    tile = (head * KEY + rows[:, None]) * VALUE + columns[None, :]
-    inside = (rows < KEY)[:, None] & (columns < VALUE)[None, :]
-    source = source_of(table, sequence)
-    state = tl.load(states + source * SLOT + tile, mask=only_if(source >= 0, inside), other=0)
-    done = 0
-    for pair in range(PAIRS):
-        end, slot = pair_of(table, sequence, pair)
-        if end > 0:
-            last = (end - 1) // CHUNK * CHUNK
-            for first in between(done, last, CHUNK):
-                state = _advance(
-                    state, v, q, k, decay, out, scores, inverses, start + first, CHUNK, True,
-                    head, columns, scale, HEADS, KEY_HEADS, KEY, VALUE, DELTA, PER_KEY, ROWS, CHUNK,
+    tile = (head * KEY + rows[None, :]) * VALUE + columns[:, None]
+    inside = (rows < KEY)[None, :] & (columns < VALUE)[:, None]
+    for n in between(tl.program_id(2), tl.sum(prefills), tl.num_programs(2)):
+        sequence = nth_prefill(prefills, n)
+        start, count = span_of(starts, sequence)
+        source = source_of(table, sequence)
+        state = tl.load(states + source * SLOT + tile, mask=only_if(source >= 0, inside), other=0)
+        done = 0
+        for pair in range(PAIRS):
+            end, slot = pair_of(table, sequence, pair)
+            if end > 0:
+                last = (end - 1) // CHUNK * CHUNK
+                for first in between(done, last, CHUNK):
+                    state = _advance(
+                        state, v, q, k, decay, out, scores, inverses, start + first, CHUNK, True,
+                        head, columns, scale,
+                        HEADS, KEY_HEADS, KEY, VALUE, DELTA, PER_KEY, ROWS, CHUNK,
+                    )  # fmt: skip
+                done = last
+                # On the side: a later pair takes this chunk again, from its start.
+                stored = _advance(
+                    state, v, q, k, decay, out, scores, inverses, start + last, end - last,
+                    end == count, head, columns, scale,
+                    HEADS, KEY_HEADS, KEY, VALUE, DELTA, PER_KEY, ROWS, CHUNK,
                 )  # fmt: skip
-            done = last
-            # On the side: a later pair takes this chunk again, from its start.
-            ends = end == count
-            stored = _advance(
-                state, v, q, k, decay, out, scores, inverses, start + last, end - last, ends,
-                head, columns, scale, HEADS, KEY_HEADS, KEY, VALUE, DELTA, PER_KEY, ROWS, CHUNK,
-            )  # fmt: skip
-            tl.store(states + slot * SLOT + tile, stored, mask=inside)
+                tl.store(states + slot * SLOT + tile, stored, mask=inside)

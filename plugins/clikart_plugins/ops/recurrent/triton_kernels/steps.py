@@ -45,6 +45,25 @@ def span_of(starts, sequence):
 
 
 @triton.jit
+def counts_of(starts, sequences, SEQUENCES: tl.constexpr):
+    """`[SEQUENCES]`: each sequence's new tokens."""
+    each = tl.arange(0, SEQUENCES)
+    ends = tl.load(starts + 1 + each, mask=each < sequences, other=0)
+    return ends - tl.load(starts + each, mask=each < sequences, other=0)
+
+
+@triton.jit
+def prefills_of(starts, sequences, SEQUENCES: tl.constexpr):
+    """`[SEQUENCES]`: 1 for each sequence with several new tokens."""
+    return (counts_of(starts, sequences, SEQUENCES) > 1).to(tl.int32)
+
+
+@triton.jit
+def nth_prefill(prefills, n):
+    return tl.sum((tl.cumsum(prefills, axis=0) <= n).to(tl.int32))
+
+
+@triton.jit
 def zero_padding(out, starts, sequences, tokens, width, columns, inside):
     """Clears `columns` of the rows of `out` `[tokens, width]` that no sequence has."""
     for first in between(tl.load(starts + sequences), tokens, 16):
