@@ -53,6 +53,8 @@ class Cache(ABC):
         """Those that the decoder writes: all but cross-attention's, which come last."""
         self.recomputes: Callable[[Snapshot], bool] = lambda snapshot: False
         """Whether the model gives a snapshot's keys for its tokens. A runtime sets it."""
+        self.turn_ends: Sequence[int] = ()
+        """The ids that end a chat's messages. An engine sets them."""
         self.max_sequences = max_sequences
         self.max_seq_len = max_seq_len
         self.dtype = dtype

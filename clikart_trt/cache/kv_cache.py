@@ -42,7 +42,7 @@ from clikart_trt.cache.snapshot import (
     StateSnapshot,
     fp8_scale,
 )
-from clikart_trt.tokens import Tokens
+from clikart_trt.tokens import Tokens, ids_of
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, FP8)
 
@@ -171,7 +171,14 @@ class KVCache(Cache):
         length = self._sequences.lengths[row] = len(digests) * self.block_size
         self._log.start(row, root, tokens[:length], digests)
         if self._states:
-            self._states.begin(row, reusable=self.prefix_reuse, prompt=len(tokens), branch=branch)
+            turns = np.isin(ids_of(tokens), self.turn_ends).nonzero()[0] + 1
+            self._states.begin(
+                row,
+                reusable=self.prefix_reuse,
+                prompt=len(tokens),
+                shared=max(branch, length),
+                first_turn=min(turns[turns >= self.block_size], default=0),
+            )
         return handle
 
     def length(self, handle: int) -> int:

@@ -87,6 +87,7 @@ class Engine:
         self.vocabulary = self._prompts.vocabulary
         ends = (*runtime.eos_token_ids, getattr(runtime.tokenizer, "eos_token_id", None))
         self._end_tokens = [t for t in ends if t is not None and 0 <= t < runtime.vocab]
+        runtime.cache.turn_ends = self._end_tokens
         overlap = runtime.device.type == "cuda" if overlap is None else overlap
         self._caller = caller = Caller(weakref.ref(self), overlap and not speculate, budget)
         self.counters, self.status = caller.counters, runtime.loop.status

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from clikart_plugins.indices import IndexBuffers
 
 CacheLayout = Literal["paged", "continuous"]
-CHECKPOINTS = 3
+CHECKPOINTS = 9
 """The most states that a step stores for one sequence, beside its last."""
 STATE_COLUMNS = 1 + 2 * (CHECKPOINTS + 1)
 """The width of the recurrent group's `kvcache_start`."""

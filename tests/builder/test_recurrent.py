@@ -13,7 +13,7 @@ from clikart_builder.sources.hooks.recurrent import hook, modules
 from clikart_trt import ClikartError, KVSpecOptions, Runtime, SamplingParams
 from clikart_trt.backends import host
 from clikart_trt.generation import Engine, scheduler
-from tests.support import double
+from tests.support import double, triton
 from tests.support.double import memory
 from tests.support.models import tiny_bundle, tiny_checkpoint
 
@@ -96,6 +96,15 @@ def test_reuse_samples_drafts_and_preemption_change_no_token(monkeypatch, family
     tight.cache.check_integrity()
 
 
+def test_the_second_request_starts_after_the_system_prompt():
+    runtime = Runtime.load(tiny_bundle("mamba"))
+    system = [*TOKENS[0][:17], *runtime.eos_token_ids]
+    answers = [
+        runtime.generate([system + own[:20]], SamplingParams(max_tokens=1)) for own in TOKENS
+    ]
+    assert [answer.cached_tokens for (answer,) in answers] == [0, 16]
+
+
 def test_saved_offloaded_and_rewound_sequences_go_on_alike(tmp_path):
     runtime, ids = Runtime.load(tiny_bundle(HYBRID)), TOKENS[0]
     cache, wanted = runtime.cache, reference(HYBRID)(torch.tensor([ids])).logits[0, -1]
@@ -126,12 +135,15 @@ def assert_runs_on_tensorrt(folder, family, piecewise, **options):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels")
-@pytest.mark.parametrize(("family", "piecewise"), [(HYBRID, False), ("falcon_h1", True)])
+@pytest.mark.parametrize(
+    ("family", "piecewise"), [(HYBRID, False), ("falcon_h1", True), ("mamba", False)]
+)
 def test_on_the_double_with_capture(tmp_path, monkeypatch, family, piecewise):
     double.install(monkeypatch)
     memory.imitate_capture(monkeypatch)
+    triton.scan_whole_slices(monkeypatch)
     dtype = assert_runs_on_tensorrt(tmp_path, family, piecewise)
-    assert dtype == ("float16" if family == HYBRID else "bfloat16")
+    assert dtype == ("bfloat16" if family == "falcon_h1" else "float16")
 
 
 @pytest.mark.gpu

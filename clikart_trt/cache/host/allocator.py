@@ -9,7 +9,7 @@ from clikart_trt.cache.host.arena import Arena
 from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.cross import CrossTable
 from clikart_trt.cache.host.sequences import Growth
-from clikart_trt.cache.host.states import StateTable
+from clikart_trt.cache.host.states import StateChange, StateTable
 from clikart_trt.cache.host.tables import NO_CELLS, Cells, PageTable, TableChange
 
 
@@ -31,6 +31,8 @@ class Allocation:
 
 
 NO_CHANGE = Allocation(NOTHING)
+GUESS_SHARE = 0.25
+"""The most of what is cached that a step's guessed checkpoints may evict."""
 
 
 class Allocator:
@@ -65,10 +67,15 @@ class Allocator:
         if np.count_nonzero(writable_until) < len(writable_until):
             maybe_shared = (writable_until[busy] == 0).nonzero()[0]
         changes = [table.propose(rows, old, new, maybe_shared) for table in self.tables]
-        if not len(maybe_shared) and self.arena.has_free([change.new_pages for change in changes]):
+        vacant = self.arena.has_free([change.new_pages for change in changes])
+        if vacant and not len(maybe_shared):
             return Allocation(busy, changes)
+        if not vacant and isinstance(last := changes[-1], StateChange):
+            guessed = np.count_nonzero(last.guessed) * self.tables[-1].group.page_bytes
+            if guessed > GUESS_SHARE * self.arena.free_bytes:
+                last.drop_optional()
         needed = self.arena.bytes_of([change.new_pages for change in changes])
-        if needed > self.arena.free_bytes and changes[-1].drop_optional():
+        while needed > self.arena.free_bytes and changes[-1].drop_optional():
             needed = self.arena.bytes_of([change.new_pages for change in changes])
         room = self.arena.free_bytes - needed
         if room < 0:

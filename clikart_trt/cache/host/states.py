@@ -20,9 +20,14 @@ EMPTY, SPARE = 0, -1
 """In place of a length: the cell has no slot, or one with no state in it."""
 PROMPT_TAIL = 8
 """Chat templates end a prompt with a few tokens that the next turn's prompt lacks."""
+GUESSES = np.array([32, 64, 128, 256, 512])
+"""How many tokens before its end the next prompt may part from this one. Since these double, it
+computes again at most about as many shared tokens as this one had of its own."""
 RECENT = 2
 """Of the checkpoints that generation passes, this many are worth keeping: the next turn may part
 from the generated tokens just before their end."""
+SUPERSEDED, GUESSED = range(2)
+"""In place of a time of last use, for the checkpoints to evict first."""
 
 
 @dataclass(slots=True)
@@ -32,15 +37,18 @@ class StateChange(TableChange):
     """Whether each sequence may overwrite the slot of its previous state."""
     checkpoints: Cells
     checkpoint_lengths: np.ndarray
+    guessed: np.ndarray
 
     @property
     def new_pages(self) -> int:
         return len(self.added.at) + len(self.checkpoints.at)
 
     def drop_optional(self) -> bool:
-        had = len(self.checkpoints.at) > 0
-        self.checkpoints, self.checkpoint_lengths = NO_CELLS, NOTHING
-        return had
+        """The guesses first, and the other checkpoints on the next call."""
+        cells, kept = self.checkpoints, ~self.guessed & self.guessed.any()
+        self.checkpoints = Cells(cells.at[kept], cells.columns[kept], NOTHING)
+        self.checkpoint_lengths, self.guessed = self.checkpoint_lengths[kept], self.guessed[kept]
+        return len(kept) > 0
 
 
 class StateTable(PageTable):
@@ -52,14 +60,19 @@ class StateTable(PageTable):
         self._lengths = lengths
         self._reusable = np.zeros(len(lengths), bool)
         self._prompts = np.zeros_like(lengths)
-        self._branches = np.zeros_like(lengths)
+        self._branches = np.zeros((len(lengths), 2), np.int64)
+        self._guessed = np.zeros(self.pages.shape, bool)
         self._recent: list[list[bytes]] = [[] for _ in lengths]
         self._checkpointed = NOTHING
 
-    def begin(self, row: int, *, reusable: bool, prompt: int = 0, branch: int = 0) -> None:
-        """For a new sequence, whose first `prompt` tokens are known. It shares `branch` of them
-        with an earlier one, so a later one probably will too."""
-        self._reusable[row], self._prompts[row], self._branches[row] = reusable, prompt, branch
+    def begin(
+        self, row: int, *, reusable: bool, prompt: int = 0, shared: int = 0, first_turn: int = 0
+    ) -> None:
+        """For a new sequence, whose first `prompt` tokens are known. It has `shared` of them in
+        common with an earlier one, so a later one probably will too. A chat's first message, which
+        is most often its system prompt, ends at `first_turn`."""
+        self._reusable[row], self._prompts[row] = reusable, prompt
+        self._branches[row] = shared, first_turn
         self._recent[row] = []
 
     def held(self, row: int, length: int) -> np.ndarray:
@@ -85,17 +98,25 @@ class StateTable(PageTable):
 
     def _checkpoints(
         self, rows: np.ndarray, old: np.ndarray, new: np.ndarray
-    ) -> tuple[Cells, np.ndarray]:
-        """The block ends inside the step from which another prompt is likely to go on."""
+    ) -> tuple[Cells, np.ndarray, np.ndarray]:
+        """The block ends inside the step from which another prompt is likely to go on, and which
+        of them are guesses."""
         if not np.count_nonzero(new - old > 1):
-            return NO_CELLS, NOTHING
-        before_tail = np.where(new >= self._prompts[rows], new - PROMPT_TAIL, 0)
-        ends = np.stack([self._branches[rows], before_tail, new - 1], axis=1)
-        ends = np.sort(ends // self.block_size * self.block_size)
+            return NO_CELLS, NOTHING, np.zeros(0, bool)
+        prompts, branches = self._prompts[rows], self._branches[rows]
+        before_tail = np.where(new >= prompts, new - PROMPT_TAIL, 0)
+        # A guess is worth a slot only if it could double what is known to be shared.
+        guesses = prompts[:, None] - GUESSES
+        guesses *= guesses >= 2 * branches[:, :1]
+        ends = np.column_stack([branches, before_tail, new - 1, guesses])
+        ends -= ends % self.block_size
+        order = ends.argsort(kind="stable")
+        ends = np.take_along_axis(ends, order, axis=1)
         wanted = (old[:, None] < ends) & (ends < new[:, None]) & self._reusable[rows, None]
         wanted[:, 1:] &= ends[:, 1:] > ends[:, :-1]
         at, columns = wanted.nonzero()
-        return Cells(at, columns + FIRST_CHECKPOINT, NOTHING), ends[wanted]
+        guessed = order[wanted] >= CHECKPOINTS - len(GUESSES)
+        return Cells(at, columns + FIRST_CHECKPOINT, NOTHING), ends[wanted], guessed
 
     def release_passed(self, change: TableChange, clock: int) -> None:
         if len(change.passed.at):
@@ -112,6 +133,7 @@ class StateTable(PageTable):
                 self.pages[rows[cells.at], cells.columns] = self.pool.take(len(cells.at))
         if len((cells := change.checkpoints).at):
             self.ends[rows[cells.at], cells.columns] = change.checkpoint_lengths
+            self._guessed[rows[cells.at], cells.columns] = change.guessed
             self._checkpointed = np.unique(rows[cells.at])
 
     def describe(self, rows: np.ndarray, table: np.ndarray) -> None:
@@ -130,7 +152,9 @@ class StateTable(PageTable):
     def settle(self, clock: int) -> None:
         """Lets go of the last step's checkpoints. Those that were published stay cached."""
         for row in self._checkpointed.tolist():
+            guessed = self.pages[row, self._guessed[row] & (self.ends[row] != EMPTY)]
             self._drop(row, slice(FIRST_CHECKPOINT, None), clock)
+            self.pool.last_use[guessed] = GUESSED
         self._checkpointed = NOTHING
 
     def undo(self, change: TableChange, alive: np.ndarray, clock: int, *, intact: bool) -> None:
@@ -210,7 +234,7 @@ class StateTable(PageTable):
         if digest not in recent:
             recent.append(digest)
         if len(recent) > RECENT and (slot := self.pool.index.get(recent.pop(0))) is not None:
-            self.pool.last_use[slot] = 0
+            self.pool.last_use[slot] = SUPERSEDED
 
     def reuse(self, row: int, found: np.ndarray) -> None:
         self.pool.share(found[-1:])

@@ -51,7 +51,7 @@ class TableChange:
         return len(self.added.at) + len(self.copied.at)
 
     def drop_optional(self) -> bool:
-        """Does without the pages that the step does not need, and says whether there were any."""
+        """Does without some pages that the step does not need, and says whether there were any."""
         return False
 
 

@@ -1,5 +1,7 @@
 """Where checkpoints of recurrent state are left, and what they cost."""
 
+import pytest
+
 from tests.support.cache_model import FULL, RECURRENT, ToyModel, make_cache
 
 SYSTEM = list(range(21))
@@ -14,9 +16,27 @@ def reused(model, prompt):
     return cached
 
 
-def test_a_shared_prefix_is_reused_from_where_prompts_part():
-    model = ToyModel(make_cache([RECURRENT, FULL]))
-    assert [reused(model, SYSTEM + [question] * 30) for question in (7, 8, 9)] == [0, 0, 20]
+@pytest.mark.parametrize("own", [14, 40, 100, 300])
+def test_a_shared_prefix_is_reused_from_a_guess_and_then_from_where_prompts_part(own):
+    model, system = ToyModel(make_cache([RECURRENT, FULL], max_seq_len=800)), [1] * 400
+    cached = [reused(model, system + [question] * own) for question in (7, 8, 9)]
+    assert cached[0] == 0 and 400 - max(own, 32) <= cached[1] < cached[2] == 400
+
+
+def test_a_chats_first_message_is_reused_whole():
+    model = ToyModel(make_cache([RECURRENT]))
+    model.cache.turn_ends = [0, 20]
+    assert [reused(model, SYSTEM + [question] * 30) for question in (7, 8)] == [0, 20]
+
+
+@pytest.mark.parametrize("slots", [4, 7])
+def test_guesses_give_way_to_the_checkpoints_of_next_turns(slots):
+    room = RECURRENT.slot_bytes * slots
+    model = ToyModel(make_cache([RECURRENT], max_seq_len=200, memory_bytes=room))
+    prompts = [[first] * 150 for first in range(slots // 3)]
+    for prompt in prompts:
+        reused(model, prompt)
+    assert {model.cache.length(model.add(prompt)) for prompt in prompts} == {148}
 
 
 def test_a_next_turn_may_lack_the_last_tokens_of_the_prompt():
