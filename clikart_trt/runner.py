@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from clikart_trt.cache.host.arrays import Ints
     from clikart_trt.specs import Limits
 
+_NO_IDS = torch.empty(0, dtype=torch.int32)
+
 
 class Step:
     """A step that the cache has prepared. Leaving its block commits it, or rolls it back."""
@@ -57,6 +59,17 @@ class Step:
     ) -> list[torch.Tensor]:
         """Queues the program. Returns its outputs, as `Backend.forward` does."""
         return self._runner.backend.forward(self.batch(input_ids, logit_rows, embeddings))
+
+    def run_and_sample(
+        self,
+        entries: tuple[np.ndarray, np.ndarray],
+        logit_rows: np.ndarray,
+        embeddings: np.ndarray | None,
+    ) -> list[torch.Tensor]:
+        """`run`, on a backend whose `sampler` has the ids. See `PackedBatch.entries`."""
+        rows = None if embeddings is None else torch.from_numpy(embeddings)
+        batch = PackedBatch(_NO_IDS, self.positions, logit_rows, self._indices, rows, entries)
+        return self._runner.backend.forward(batch)
 
 
 class Runner:

@@ -29,6 +29,7 @@ KERNEL_TESTS = "tests/plugins/kernels"
 # These run apart, as Triton takes long to compile.
 RECURRENT_TESTS = f"{KERNEL_TESTS}/test_recurrent.py"
 EXPERT_TESTS = f"{KERNEL_TESTS}/test_experts.py"
+SAMPLING_TESTS = "tests/runtime/generation/test_sampling.py"
 # The server's tests need no GPU, and import packages that a GPU host may lack.
 ALL_TESTS = ["tests", "--ignore", "tests/runtime/server"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-rfE"]
@@ -88,9 +89,11 @@ def sanitized(tool, logs, cases):
     # It counts the driver's "no such symbol" answers to cuda-bindings as errors, so those are off.
     # Our own calls raise when they fail. Its exit code is none of pytest's.
     options = ["--tool", tool, "--error-exitcode", "99", "--report-api-errors", "no"]
-    options += ["--kernel-name", "kne=attention", "--kernel-name", "kne=append"]
+    for kernel in ("attention", "append", "feed", "summarize", "draw"):
+        options += ["--kernel-name", f"kne={kernel}"]
     options += ["--launch-timeout", "0"]  # importing torch from a cold disk may outlast its default
-    tests = [f"{KERNEL_TESTS}/test_attention.py", "-m", "gpu", "-k", cases]
+    cases = f"(test_attention.py and {cases}) or (references_tokens and 9001)"
+    tests = [f"{KERNEL_TESTS}/test_attention.py", SAMPLING_TESTS, "-m", "gpu", "-k", cases]
     # Each tensor gets its own allocation, or an overrun would land in torch's pool unseen.
     program = shutil.which("compute-sanitizer")
     under = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, *options]
@@ -131,6 +134,7 @@ def benchmark_parts(folder):
         lambda left: benchmark_part(
             "generation", folder, min(left, GENERATION_SECONDS), starts=0.5
         ),
+        lambda left: benchmark_part("sampling", folder, min(left / 4, 25), starts=0.5),
         lambda left: benchmark_part("recurrent", folder, min(left / 3, 60), starts=0.6),
         lambda left: benchmark_part("experts", folder, min(left / 3, 45), starts=0.6),
         # A case that starts just in time may still take a peer's whole share, a third.

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
     from clikart_plugins.indices import StepIndices
+    from clikart_plugins.sampling.kernel import KernelSampling
 
 
 class PackedBatch(NamedTuple):
@@ -24,6 +25,9 @@ class PackedBatch(NamedTuple):
     indices: StepIndices
     embeddings: torch.Tensor | None = None
     """`[T, hidden]` float32, on the host or the device, if any token comes as one."""
+    entries: tuple[np.ndarray, np.ndarray] | None = None
+    """Only for a backend that has a `sampler`: each token's entry, whose history then replaces
+    `input_ids`, and that of each leading row that is to be sampled. N is at most `max_rows`."""
 
 
 class Backend(ABC):
@@ -31,6 +35,11 @@ class Backend(ABC):
 
     has_buckets = False
     """Whether `warm_up` has anything to do."""
+    sampler: KernelSampling | None = None
+    """The kernels that run inside its steps."""
+
+    def offer(self, sampler: KernelSampling) -> None:  # noqa: B027
+        """A backend that can run these inside its steps makes them its `sampler`."""
 
     @abstractmethod
     def forward(self, batch: PackedBatch) -> list[torch.Tensor]:

@@ -17,11 +17,13 @@ from clikart_trt.bundle.signature import Signature
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
+    from clikart_plugins.sampling.kernel import KernelSampling
     from clikart_trt.specs import Limits
 
 # TensorRT takes addresses that are multiples of 256 bytes, which is 64 int32 values.
 ALIGNED_VALUES = 64
 _INDICES = (names.INPUT_IDS, names.POSITION_IDS, names.LOGIT_ROWS)
+_STAGED = len(_INDICES) + 2  # and the sampler's entries, of the tokens and of the rows
 
 
 class Bucket(NamedTuple):
@@ -58,6 +60,17 @@ class StepTensors(NamedTuple):
         return self.tensors[names.LOGITS]
 
 
+class _Shape(NamedTuple):
+    """What follows from a step's token counts and its number of rows."""
+
+    key: object
+    step: StepTensors
+    size: int
+    staged: tuple[np.ndarray, ...]
+    """Where its ids, positions, rows and both kinds of entries go."""
+    outputs: list[torch.Tensor]
+
+
 class Planned(Protocol):
     def plan(self, step: StepIndices) -> None: ...
 
@@ -92,9 +105,9 @@ class GraphedBackend(Backend):
         self._capturable = capturable
         self._limits = limits
         self._most_tokens = max(limits.max_tokens, limits.max_sequences)
-        self._inputs = torch.zeros(
-            3 * _aligned(self._most_tokens), dtype=torch.int32, device=device
-        )
+        self._staged = np.zeros(_STAGED * _aligned(self._most_tokens), np.int32)
+        self._inputs = torch.zeros(len(self._staged), dtype=torch.int32, device=device)
+        self._shape: _Shape | None = None
         self._uploads = UploadRing(self._inputs)
         interface = interface or names.Interface.of(Signature.plain(vocab))
         self._declared, self._outputs = (*interface.inputs, *interface.outputs), interface.names[1]
@@ -109,23 +122,33 @@ class GraphedBackend(Backend):
         self._steps = {bucket: self._tensors(bucket) for bucket in self._all_buckets()}
         self.graphs = CudaGraphs(self._inputs.device, enabled=capture)
 
+    def offer(self, sampler: KernelSampling) -> None:
+        if self.sampler is None and not self.graphs.graphs:
+            self.sampler = sampler
+
     def forward(self, batch: PackedBatch) -> list[torch.Tensor]:
-        starts, wanted = batch.indices.host.cu_seqlens_q, batch.logit_rows
-        size = max(len(batch.positions), len(starts) - 1)
-        step = self._steps[self._bucket(size, len(wanted), _is_decode(batch))]
+        starts, wanted, entries = batch.indices.host.cu_seqlens_q, batch.logit_rows, batch.entries
+        key = (starts.tobytes(), len(wanted), entries and len(entries[1]))
+        shape = self._shape
+        if shape is None or shape.key != key:  # Decode steps repeat their shape.
+            size = max(len(batch.positions), len(starts) - 1)
+            shape = self._reshape(batch, self._bucket(size, len(wanted), _is_decode(batch)), key)
         self._ops.plan(batch.indices)
-        self._launch(batch, step)
-        most, outputs = step.bucket.rows, [step.tensors[name] for name in self._outputs]
+        most = shape.step.bucket.rows
         if len(wanted) <= most:
-            return [output[: len(wanted)] for output in outputs]
-        results = [output.new_empty(len(wanted), *output.shape[1:]) for output in outputs]
+            self._launch(batch, shape)
+            return shape.outputs.copy()
+        results = [output.new_empty(len(wanted), *output.shape[1:]) for output in shape.outputs]
         for first in range(0, len(wanted), most):
-            rows = wanted[first : first + most]
+            turn = batch._replace(logit_rows=wanted[first : first + most])
+            shape = self._reshape(turn, shape.step.bucket)
             if first:
-                self._upload(batch._replace(logit_rows=rows, embeddings=None), step)
-                self._run_head(step)
-            for result, output in zip(results, outputs, strict=True):
-                result[first : first + most] = output[: len(rows)]
+                self._upload(turn._replace(embeddings=None), shape)
+                self._run_head(shape.step)
+            else:
+                self._launch(turn, shape)
+            for result, output in zip(results, shape.outputs, strict=True):
+                result[first : first + most] = output
         return results
 
     def warm_up(self, batch: PackedBatch, *, largest_only: bool = False) -> None:
@@ -133,11 +156,25 @@ class GraphedBackend(Backend):
         buckets = sorted((b for b in self._steps if b.decode == decode), reverse=True)
         self._ops.plan(batch.indices)
         for bucket in buckets[: 1 if largest_only else None]:
-            self._launch(batch, self._steps[bucket])
+            self._launch(batch, self._reshape(batch, bucket))
 
-    def _launch(self, batch: PackedBatch, step: StepTensors) -> None:
-        self._upload(batch, step)
-        self.graphs.run(step.bucket, lambda: self._run(step), lambda: self._capturable(step.bucket))
+    def _launch(self, batch: PackedBatch, shape: _Shape) -> None:
+        self._upload(batch, shape)
+        step = shape.step
+        self.graphs.run(
+            step.bucket, lambda: self._queue(step), lambda: self._capturable(step.bucket)
+        )
+
+    def _queue(self, step: StepTensors) -> None:
+        """One graph serves steps that sample and steps that do not: those name no entries."""
+        if self.sampler is None:
+            self._run(step)
+            return
+        ids, positions, rows, token_entries, row_entries = self._indices(step.bucket)
+        self.sampler.feed(ids[: step.bucket.tokens], positions, token_entries)
+        self._run(step)
+        logits = step.tensors[self._outputs[0]]
+        self.sampler.pick(logits, positions, rows[: step.bucket.rows], row_entries)
 
     def _bucket(self, size: int, rows: int, decode: bool) -> Bucket:
         if decode:
@@ -154,28 +191,42 @@ class GraphedBackend(Backend):
         return decode | {self._bucket(n, rows, False) for n in sizes for rows in (1, n)}
 
     def _tensors(self, bucket: Bucket) -> StepTensors:
-        """The indices lie as close as alignment allows, so that one short copy sends them."""
-        indices = self._inputs[: 3 * _aligned(bucket.tokens)].view(3, -1)
-        buffers = self._buffers | dict(zip(_INDICES, indices, strict=True))
+        buffers = self._buffers | dict(zip(_INDICES, self._indices(bucket), strict=False))
         sizes = {names.TOKENS: bucket.tokens, names.ROWS: bucket.rows}
         tensors = {t.name: buffers[t.name][: _shape(t, sizes)[0]] for t in self._declared}
         return StepTensors(tensors, bucket)
 
-    def _upload(self, batch: PackedBatch, step: StepTensors) -> None:
-        tokens, size = len(batch.positions), 3 * _aligned(step.bucket.tokens)
-        rows = batch.logit_rows[: step.bucket.rows]
-        staged: np.ndarray = self._uploads.acquire()[:size].reshape(3, -1)
-        staged.fill(0)
-        if not batch.input_ids.is_cuda:
-            staged[0, :tokens] = batch.input_ids.numpy()
-        staged[1, :tokens] = batch.positions
-        staged[2, : len(rows)] = rows
+    def _indices(self, bucket: Bucket) -> tuple[torch.Tensor, ...]:
+        """They lie as close as alignment allows, so that one short copy sends them."""
+        return self._inputs[: _STAGED * _aligned(bucket.tokens)].view(_STAGED, -1).unbind()
+
+    def _reshape(self, batch: PackedBatch, bucket: Bucket, key: object = None) -> _Shape:
+        """Stages the padding, which stays until the next call."""
+        self._shape, step, size = None, self._steps[bucket], _STAGED * _aligned(bucket.tokens)
+        staged = self._staged[:size].reshape(_STAGED, -1)
+        staged[: len(_INDICES)], staged[len(_INDICES) :] = 0, -1
+        tokens, rows = len(batch.positions), len(batch.logit_rows)
+        counts = (tokens, tokens, rows, tokens, len(batch.entries[1]) if batch.entries else 0)
+        places = tuple(row[:count] for row, count in zip(staged, counts, strict=True))
+        outputs = [step.tensors[name][:rows] for name in self._outputs]
+        self._shape = _Shape(key, step, size, places, outputs)
+        return self._shape
+
+    def _upload(self, batch: PackedBatch, shape: _Shape) -> None:
+        _, step, size, (ids, positions, rows, token_entries, row_entries), _ = shape
+        positions[:], rows[:] = batch.positions, batch.logit_rows
+        on_device = False
+        if batch.entries:
+            token_entries[:], row_entries[:] = batch.entries
+        elif not (on_device := batch.input_ids.is_cuda):
+            ids[:] = batch.input_ids.numpy()
+        self._uploads.acquire()[:size] = self._staged[:size]
         self._uploads.send((0, size))
-        if batch.input_ids.is_cuda:
-            self._inputs[:tokens].copy_(batch.input_ids)
+        if on_device:
+            self._inputs[: len(ids)].copy_(batch.input_ids)
         if (embeddings := batch.embeddings) is not None:
             # Rows that no token reads keep earlier embeddings, which are as good as any padding.
-            target = step.tensors[names.EMBEDDINGS][:tokens]
+            target = step.tensors[names.EMBEDDINGS][: len(ids)]
             if target.is_cuda and embeddings.is_cpu:  # Unpinned, it would wait for the last step.
                 embeddings = embeddings.pin_memory()
             target.copy_(embeddings, non_blocking=True)

@@ -72,7 +72,11 @@ class Loop:
         # One more than the cache holds: the last token sampled is never fed.
         longest = longest_sequence(cache, 1) + 1
         self._scheduler = Scheduler(cache, runner.limits, longest=longest, vocab=runner.vocab)
-        self._sampler = Sampler(self._scheduler.size, longest, runner.device)
+        size = self._scheduler.size
+        rows = max(size, runner.limits.max_rows)
+        self._sampler = Sampler(size, longest, rows, runner.vocab, runner.device)
+        if self._sampler.kernels:
+            runner.backend.offer(self._sampler.kernels)
         self._steering = Steering(self._scheduler, runner.vocab)
         self._owners: dict[Request, Caller] = {}
         self._callers: dict[Caller, None] = {}
@@ -131,13 +135,13 @@ class Loop:
         else:
             try:
                 with schedule.step as step:
-                    logits = self._launch(schedule)
+                    logits, sampled = self._launch(runner, schedule)
                     if steering.samples and steering.has_grammars:
                         # The device runs the model while the host reads and makes the masks.
                         own, schedule = schedule, None
                         self._read(counters)
                         schedule = own
-                    flight = self._sample(schedule, logits)
+                    flight = self._sample(schedule, logits, sampled)
                     counters.steps += 1
                     used = self._cache.capacity_bytes - self._cache.free_bytes
                     driver.peak_bytes = max(driver.peak_bytes, used)
@@ -157,8 +161,9 @@ class Loop:
             request, cause = steering.failures.pop()
             self._abort(request, "error", cause)
 
-    def _launch(self, schedule: Schedule) -> torch.Tensor:
-        """Queues the model. Its logits have the rows to sample, and then those to score."""
+    def _launch(self, runner: Runner, schedule: Schedule) -> tuple[torch.Tensor, bool]:
+        """Queues the model. Returns its logits, with the rows to sample and then those to score,
+        and whether it samples them itself."""
         sampler, step, rows = self._sampler, schedule.step, schedule.logit_rows
         for entry, sample in schedule.admitted:
             sampler.configure(entry, sample.request, sample.completion.index)
@@ -167,13 +172,26 @@ class Loop:
             sampler.write(entry, start, tokens)
         if schedule.scored:
             rows = np.concatenate([rows, *(part.rows for part in schedule.scored)], dtype=np.int32)
-        ids = sampler.read(schedule.token_entries, step.positions)
+        rows = rows if len(rows) else np.zeros(1, np.int32)
         embeddings = None if schedule.embedded is None else schedule.embedded.dense()
-        logits = step.run(ids, rows if len(rows) else np.zeros(1, np.int32), embeddings)[0]
+        samples = False
+        if (
+            sampler.kernels
+            and runner.backend.sampler is sampler.kernels
+            and runner.embedding_table is None
+            and len(rows) <= runner.limits.max_rows
+        ):
+            entries = schedule.expected.entries
+            samples = not (self._steering.samples or sampler.spoils_logprobs(entries))
+            both = schedule.token_entries, entries if samples else entries[:0]
+            logits = step.run_and_sample(both, rows, embeddings)[0]
+        else:
+            ids = sampler.read(schedule.token_entries, step.positions)
+            logits = step.run(ids, rows, embeddings)[0]
         self._scheduler.advance(schedule)
-        return logits
+        return logits, samples
 
-    def _sample(self, schedule: Schedule, logits: torch.Tensor) -> _Flight:
+    def _sample(self, schedule: Schedule, logits: torch.Tensor, is_sampled: bool) -> _Flight:
         expected, scored, count = schedule.expected, schedule.scored, len(schedule.logit_rows)
         sampled = scores = None
         if scored:
@@ -181,7 +199,9 @@ class Loop:
             most = max(part.request.params.prompt_logprobs or 0 for part in scored)
             scores = self._sampler.score(logits[count:], np.concatenate(tokens), most)
             logits = logits[:count]
-        if count:
+        if count and is_sampled:
+            sampled = self._sampler.collect(logits, expected.entries)
+        elif count:
             steered = self._steering.inputs(expected) if self._steering.samples else ()
             sampled = self._sampler.sample(logits, expected.entries, expected.positions, *steered)
         return _Flight(expected, sampled, scored, scores)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.sampling.base import NOT_A_NUMBER
 from clikart_trt.generation.chat.parser import ReplyParser, ReplySyntax, ToolCall
 from clikart_trt.generation.constraints import Constraint
 from clikart_trt.generation.grammar import Grammar
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from clikart_trt.tokens import Tokens
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
-NOT_A_NUMBER = -1
-"""The token of a row whose logits are not finite."""
 
 
 @dataclass(kw_only=True)

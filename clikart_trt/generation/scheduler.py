@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.sampling.base import NOT_A_NUMBER
 from clikart_trt.cache import CacheFullError
-from clikart_trt.generation.request import NOT_A_NUMBER, Request, Sample
+from clikart_trt.generation.request import Request, Sample
 from clikart_trt.generation.speculation import accepted, propose
 from clikart_trt.tokens import AnyTokens, Tokens, join
 

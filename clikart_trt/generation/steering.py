@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
+from clikart_plugins.sampling.base import Biases, Masks
 from clikart_trt.generation.constraints import MaskMaker
-from clikart_trt.generation.sampling import Biases, Masks
 
 if TYPE_CHECKING:
     from clikart_trt.generation.request import Request, Sample

@@ -23,6 +23,7 @@ if "libasan" in os.environ.get("LD_PRELOAD", ""):
 
 # An H100's tiles, on few enough SMs that small steps are cut and merged too.
 SMALL_HOPPER = TARGETS[90]._replace(multiprocessors=6)
+KERNELS = {"attention": 0, "append": 1, "feed": 0, "summarize": 1, "draw": 2}  # in each entry
 
 
 class Counts(ctypes.Structure):
@@ -60,9 +61,10 @@ def _own(*names):
 @cache
 def _library(source):
     machine = _gxx(["-O3", "-c", "machine.cpp"], _own("machine.cpp", "machine.h"))
-    inputs = {**source.files(), **_own("ptx.cuh", "machine.h", "entry.cpp"), "machine.o": machine}
+    entry = ("entry.cpp", "ptx.cuh") if source.path.stem == "attention" else ("sampling.cpp",)
+    inputs = {**source.files(), **_own(*entry, "machine.h"), "machine.o": machine}
     defines = [f"-D{define}" for define in source.defines]
-    arguments = ["-O1", "-shared", "-Wl,-Bsymbolic", *defines, "entry.cpp", "machine.o"]
+    arguments = ["-O1", "-shared", "-Wl,-Bsymbolic", *defines, entry[0], "machine.o"]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernels.so"
         path.write_bytes(_gxx(arguments, inputs))
@@ -85,7 +87,7 @@ class ShimLauncher:
         def launch(grid, args, stream):
             self._seed += 1
             fault = library.launch(
-                name == "append",
+                KERNELS[name],
                 ctypes.byref(args),
                 ctypes.sizeof(args),
                 *grid,

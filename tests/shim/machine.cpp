@@ -42,7 +42,7 @@ Now now;
 
 namespace {
 
-constexpr int MAX_THREADS = 256;
+constexpr int MAX_THREADS = 512;
 constexpr size_t STACK_BYTES = 256 * 1024 + 320;  // uneven, or the stacks would share cache sets
 
 enum class State { READY, AT_WARP, AT_BLOCK, DONE };

@@ -4,6 +4,14 @@ import numpy as np
 import torch
 
 
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy on the device, made on the current stream."""
+    tensor = torch.from_numpy(array.copy())
+    # A copy from pageable memory would wait for the running step. torch keeps pinned memory out of
+    # use until the copy is done.
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 class UploadRing:
     """Fills one flat device tensor, step after step, through a ring of pinned buffers.
 

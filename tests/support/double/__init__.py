@@ -15,7 +15,8 @@ from clikart_plugins.ops import AttentionParams
 from clikart_plugins.ops.executors import IMPLEMENTATIONS
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt import library
-from tests.shim import ShimAttention
+from clikart_trt.generation import sampling
+from tests.shim import ShimAttention, ShimLauncher
 from tests.support.double import builder, memory, network, plugin_api, runtime
 
 GPU = host.Gpu("Test double", 89, 24 << 30)
@@ -44,7 +45,7 @@ def module(backend, real_plugin_classes=True):
 def install(monkeypatch, device="cpu", real_plugin_classes=True):
     """Makes both TensorRT backends build and run on the double, with their tensors on `device`.
 
-    On the CPU, their attention is the kernels' source on the shim.
+    On the CPU, attention and sampling are the kernels' source on the shim.
     """
     doubles = {name: module(key, real_plugin_classes) for key, name in host.MODULES.items()}
     monkeypatch.setattr(library, "import_module", doubles.__getitem__)
@@ -55,6 +56,7 @@ def install(monkeypatch, device="cpu", real_plugin_classes=True):
     if device == "cpu":
         on_shim = IMPLEMENTATIONS[AttentionParams]._replace(kernel=ShimAttention)
         monkeypatch.setitem(IMPLEMENTATIONS, AttentionParams, on_shim)
+        monkeypatch.setattr(sampling, "launcher_for", lambda device: ShimLauncher())
 
 
 def pretend_host(monkeypatch, sm, installed):

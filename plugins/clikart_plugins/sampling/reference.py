@@ -1,0 +1,160 @@
+"""Sampling on the CPU."""
+
+import math
+
+import numpy as np
+import torch
+
+from clikart_plugins.sampling.base import (
+    DIGITS,
+    GREEDY_BELOW,
+    NOT_A_NUMBER,
+    SETTINGS,
+    Biases,
+    Masks,
+    base_of,
+    is_penalized,
+    mix,
+)
+
+RANKED = 1024
+"""The most weights of a row that are put in order, to find where its nucleus ends."""
+_LN_2 = math.log(2)
+
+
+class ReferenceSampling:
+    """Holds each entry's settings and tokens."""
+
+    def __init__(self, entries: int, longest: int, rows: int) -> None:
+        self._tokens = np.zeros((entries, longest), np.int32)
+        self._settings = np.zeros(entries, SETTINGS)
+        self._steered = np.zeros(entries, bool)
+        """Whether an entry takes anything but its largest logit."""
+        self._rows = np.arange(rows)
+
+    def configure(self, entry: int, settings: np.ndarray) -> None:
+        """`settings` is `[1]`."""
+        self._settings[entry] = settings[0]
+        draws = settings["temperature"] >= GREEDY_BELOW
+        self._steered[entry] = (draws | is_penalized(settings))[0]
+
+    def write(self, entry: int, start: int, tokens: np.ndarray) -> None:
+        self._tokens[entry, start : start + len(tokens)] = tokens
+
+    def read(self, entries: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        """`[T]` int32."""
+        return torch.from_numpy(self._tokens[entries, positions])
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        entries: np.ndarray,
+        positions: np.ndarray,
+        biases: Biases | None = None,
+        masks: Masks | None = None,
+    ) -> np.ndarray:
+        """Picks the token at each of these positions from `[N, vocab]` logits, and keeps it."""
+        scores = _steer(logits, biases, masks) if biases or masks else logits.numpy()
+        settings = None
+        if any(self._steered[entries].tolist()):
+            settings = self._settings[entries]
+            scores = self._penalize(scores, settings, entries, positions)
+        tokens = scores.argmax(1)  # vectorized, where torch's is not. NaN counts as largest.
+        peaks = scores[self._rows[: len(tokens)], tokens]
+        if settings is not None:
+            rows = np.flatnonzero((settings["temperature"] >= GREEDY_BELOW) & np.isfinite(peaks))
+            if len(rows):
+                weights = _weigh(scores, peaks, rows, settings[rows])
+                tokens[rows] = _draw(weights, settings["key"][rows], positions[rows])
+        self._tokens[entries, positions] = tokens
+        if not math.isfinite(sum(peaks.tolist())):
+            tokens[~np.isfinite(peaks)] = NOT_A_NUMBER
+        return tokens
+
+    def _penalize(
+        self, scores: np.ndarray, settings: np.ndarray, entries: np.ndarray, positions: np.ndarray
+    ) -> np.ndarray:
+        rows = np.flatnonzero(is_penalized(settings)).tolist()
+        scores = scores.copy() if rows else scores
+        for row in rows:
+            own, history = settings[row], self._tokens[entries[row], : positions[row]]
+            if (repetition := own["repetition"]) != 1:
+                tokens = history[history >= 0]  # An embedding is no token of the vocabulary.
+                tokens = tokens[tokens < scores.shape[1]]
+                seen = scores[row, tokens]
+                scores[row, tokens] = np.where(seen > 0, seen / repetition, seen * repetition)
+            if own["presence"] or own["frequency"]:
+                tokens, counts = np.unique(history[own["prompt_length"] :], return_counts=True)
+                scores[row, tokens] -= own["frequency"] * counts.astype(np.float32)
+                scores[row, tokens] -= own["presence"]
+        return scores
+
+
+def _steer(logits: torch.Tensor, biases: Biases | None, masks: Masks | None) -> np.ndarray:
+    if masks is None:
+        scores = logits.numpy().copy()
+    else:
+        count, vocab = logits.shape
+        allowed = np.unpackbits(masks.for_all(count), 1, vocab, "little").view(bool)
+        scores = logits.where(torch.from_numpy(allowed), -math.inf).numpy()
+    if biases:
+        np.add.at(scores, (biases.rows, biases.tokens), biases.values)
+    return scores
+
+
+def _weigh(
+    scores: np.ndarray, peaks: np.ndarray, rows: np.ndarray, settings: np.ndarray
+) -> torch.Tensor:
+    """Each token's probability over the likeliest one's, or 0 where a setting cuts it.
+
+    `[rows, base ** DIGITS]`, with zeros past the vocabulary.
+    """
+    vocab = scores.shape[1]
+    padded = torch.empty(len(rows), base_of(vocab) ** DIGITS, dtype=torch.float32)
+    padded[:, vocab:] = 0
+    weights, own = padded[:, :vocab], scores if len(rows) == len(scores) else scores[rows]
+    torch.sub(torch.from_numpy(own), torch.from_numpy(peaks[rows, None]), out=weights)
+    # `exp2` is three times as fast as `exp`, and not slowed by a mask's -inf.
+    weights.div_(torch.from_numpy(settings["temperature"] * _LN_2)[:, None]).exp2_()
+    cuts = settings[["top_k", "top_p", "min_p"]].tolist()
+    for row, (top_k, top_p, floor) in zip(weights.numpy(), cuts, strict=True):
+        if 0 < top_k < vocab or top_p < 1:
+            floor = max(floor, _floor(row.copy(), top_k or vocab, top_p))
+        if floor:
+            row *= row >= np.float32(floor)
+    return padded
+
+
+def _floor(weights: np.ndarray, top_k: int, top_p: float) -> float:
+    """The least weight of the nucleus among the `top_k` largest. It reorders `weights`."""
+    if top_k < len(weights):
+        weights.partition(-top_k)
+        least = weights[-top_k]
+        if top_p == 1:
+            return least
+        weights = weights[weights >= least] if least else weights[-top_k:]  # Ties count.
+    wanted, heavier = top_p * float(weights.sum()), RANKED
+    # Most nuclei end among the first few. Past those, each turn halves the weights in question.
+    while len(weights) > RANKED:
+        weights.partition(-heavier)
+        if (mass := float(weights[-heavier:].sum())) >= wanted:
+            weights = weights[-heavier:]
+        else:
+            weights, wanted = weights[:-heavier], wanted - mass
+        heavier = len(weights) // 2
+    ranked = np.sort(weights)[::-1]
+    return ranked[min(int(ranked.cumsum(dtype=float).searchsorted(wanted)), len(ranked) - 1)]
+
+
+def _draw(weights: torch.Tensor, keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    count, base = len(weights), round(weights.shape[1] ** (1 / DIGITS))
+    streams = mix(keys + mix(positions.astype(np.uint64)))
+    bits = mix(streams[:, None] + np.arange(DIGITS * base, dtype=np.uint64))
+    uniform = ((bits >> np.uint64(41)).astype(np.float32) + 0.5) / 2**23
+    times = -np.log(uniform).reshape(count, DIGITS, base)
+    rest, rows, tokens = weights.numpy(), np.arange(count), np.zeros(count, np.int64)
+    for digit in range(DIGITS):
+        parts = rest.reshape(count, base, -1)
+        winners = (torch.from_numpy(parts).sum(2).numpy() / times[:, digit]).argmax(1)
+        rest, tokens = parts[rows, winners], tokens * base + winners
+    return tokens
