@@ -35,10 +35,8 @@ COPIES = ("aten::copy_", "aten::_to_copy")
 def count_step(settings, device):
     """What an engine queues for one decode step whose model does nothing."""
     counts = Counter({"in the graph": 0, "other launches": 0, "uploads": 0})
-    launcher, place = (
-        sampling.launcher_for(torch.device(device)) or ShimLauncher(),
-        ["other launches"],
-    )
+    launcher = sampling.launcher_for(torch.device(device)) or ShimLauncher()
+    place = ["other launches"]
 
     def counted(function, name=None):
         return lambda *given: (counts.update([name or place[-1]]), function(*given))[1]

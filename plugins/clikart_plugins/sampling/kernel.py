@@ -89,7 +89,8 @@ class KernelSampling:
             rows, tokens, values = (upload(array, self._device) for array in biases)
             scores.index_put_((rows, tokens), values, accumulate=True)
         allowed = None if masks is None else upload(masks.for_all(count), self._device)
-        self.pick(scores, *self._upload(positions - 1, np.arange(count), entries), allowed)
+        before, logit_rows, on_device = self._upload(positions - 1, np.arange(count), entries)
+        self.pick(scores, before, logit_rows, on_device, allowed)
         return self.results[:count]
 
     # These two take contiguous int32 tensors, and neither allocate nor synchronize.

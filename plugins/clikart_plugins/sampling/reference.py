@@ -19,6 +19,7 @@ from clikart_plugins.sampling.base import (
 
 RANKED = 1024
 """The most weights of a row that are put in order, to find where its nucleus ends."""
+GROUP = 64
 _LN_2 = math.log(2)
 
 
@@ -119,15 +120,20 @@ def _weigh(
     cuts = settings[["top_k", "top_p", "min_p"]].tolist()
     for row, (top_k, top_p, floor) in zip(weights.numpy(), cuts, strict=True):
         if 0 < top_k < vocab or top_p < 1:
-            floor = max(floor, _floor(row.copy(), top_k or vocab, top_p))
+            floor = max(floor, _floor(row, top_k if top_k < vocab else 0, top_p))
         if floor:
             row *= row >= np.float32(floor)
     return padded
 
 
 def _floor(weights: np.ndarray, top_k: int, top_p: float) -> float:
-    """The least weight of the nucleus among the `top_k` largest. It reorders `weights`."""
-    if top_k < len(weights):
+    """The least weight of the nucleus among the `top_k` largest, or among all for 0."""
+    if 0 < top_k * GROUP <= len(weights):  # At least k tokens reach the k-th highest group's peak.
+        peaks = weights[len(weights) % GROUP :].reshape(GROUP, -1).max(0)
+        weights = weights[weights >= np.partition(peaks, -top_k)[-top_k]]
+    else:
+        weights = weights.copy()
+    if top_k:
         weights.partition(-top_k)
         least = weights[-top_k]
         if top_p == 1:

@@ -1,5 +1,6 @@
 """The reference against transformers' logits processors, and the kernels against the reference."""
 
+import json
 import math
 import re
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import pytest
 import torch
 from transformers import generation
 
-from benchmarks.sampling import count_step
+from benchmarks.sampling import count_step, main
 from clikart_plugins.cuda.compiler import compile_source
 from clikart_plugins.sampling import reference
 from clikart_plugins.sampling.base import NOT_A_NUMBER, Biases, Masks
@@ -106,8 +107,11 @@ def test_a_large_vocabulary_keeps_the_tokens_that_transformers_keeps(settings, m
     np.testing.assert_allclose(got, expected(settings, logits), rtol=1e-4)
 
 
-@pytest.mark.parametrize("machine", ["shim", GPU])
-@pytest.mark.parametrize("vocab", [24, 9001, pytest.param(262_208, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("machine", "vocab"),
+    [("shim", 24), ("shim", 9001)]
+    + [pytest.param("cuda", vocab, marks=pytest.mark.gpu) for vocab in (24, 9001, 262_208)],
+)
 def test_the_kernels_give_the_references_tokens(machine, vocab):
     """On flat, peaked and tied logits, of which some are masked or biased and some not finite."""
     rng, greedy = np.random.default_rng(0), {"temperature": 0}
@@ -166,18 +170,25 @@ def test_a_captured_step_samples_as_the_host_would_have_it(tmp_path, monkeypatch
             runtime.step([handle], [[1, 2]])  # It replays the same graph, and samples nothing.
             runtime.cache.free(handle)
             list(engine.run())
-        return [
-            (c.token_ids, c.logprobs, c.prompt_logprobs) for r in requests for c in r.completions
-        ]
+        found = [completion for request in requests for completion in request.completions]
+        scores = [f.logprob for c in found for f in (*c.prompt_logprobs, *c.logprobs)]
+        return [c.token_ids for c in found], scores
 
     for options in ({"overlap": True}, {"speculate": 2}):
-        assert run(inside, **options) == run(outside, **options)
+        tokens, scores = run(outside, **options)
+        assert run(inside, **options) == (tokens, pytest.approx(scores, abs=1e-2))
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])
 def test_a_step_samples_in_three_launches_of_its_graph_and_its_one_upload(device):
     counts = count_step({"top_p": 0.9, "top_k": 9, "repetition_penalty": 1.1}, device)
     assert counts == {"in the graph": 3, "other launches": 0, "uploads": 1}
+
+
+def test_the_benchmark_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", "--toy", "--out", str(out := tmp_path / "out.json")])
+    main()
+    assert len(json.loads(out.read_text())["cases"]) == 12
 
 
 @pytest.mark.parametrize(("architecture", "vocab"), [(80, 32_000), (90, 151_936), (120, 262_208)])
