@@ -1,4 +1,4 @@
-"""The op's definition against hand arithmetic, and the cached reference against the definition."""
+"""The op's definition against hand arithmetic, and both cached versions against the definition."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from clikart_plugins.indices import HostIndices, StepIndices
+from clikart_plugins.ops.attention.cpu import CpuAttention
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_plugins.state import LayerPool
@@ -24,9 +25,11 @@ FEATURES = {
     "chunked": replace(BASE, window=6, chunked=True),
     "chunked-softcap": replace(BASE, window=7, chunked=True, softcap=1.5),
     "latent": replace(BASE, head_dim=16, latent=True),
+    "one-kv-head": AttentionParams(heads=26, kv_heads=1, head_dim=64, scale=0.1),
+    "heads-of-128": replace(BASE, head_dim=128, scale=0.1),
 }
 STEPS = [[9, 1, 0], [1, 3, 21], [1, 1, 1], [17, 0, 2], [1, 1, 1]]
-BLOCK, LONGEST = 4, 32
+BLOCK, LONGEST = 4, 29
 
 
 def random_qkv(params, tokens):
@@ -105,14 +108,16 @@ def step_indices(counts, lengths, table, window):
 @pytest.mark.parametrize(
     ("dtype", "spare"),
     [(torch.float32, 0), (torch.float32, 4), (torch.bfloat16, 0), (torch.float8_e4m3fn, 0)],
-    ids=["float32", "odd-strides", "bfloat16", "fp8"],
+    ids=["in-place", "odd-strides", "bfloat16", "fp8"],
 )
 def test_ragged_steps_on_a_nan_filled_pool_equal_the_definition(feature, paged, dtype, spare):
     torch.manual_seed(0)
     params, scale = FEATURES[feature], 0.005 if dtype.itemsize == 1 else 1.0
     table = np.random.default_rng(0).permutation(24).reshape(3, -1) if paged else None
     pool = nan_pool(params, *((24, BLOCK) if paged else (3, LONGEST)), dtype, spare, scale)
-    attention = ReferenceAttention([params], [pool], dtype=torch.float32, max_tokens=32)
+    kind = CpuAttention if CpuAttention.takes(pool) else ReferenceAttention
+    assert (kind is CpuAttention) == (dtype == torch.float32 and not spare)
+    attention = kind([params], [pool], dtype=torch.float32, max_tokens=32)
     history = [random_qkv(params, LONGEST) for _ in range(3)]
 
     def as_stored(tensor):
@@ -138,12 +143,17 @@ def test_ragged_steps_on_a_nan_filled_pool_equal_the_definition(feature, paged, 
         torch.testing.assert_close(out, torch.cat([*expected, torch.zeros_like(padding[0])]))
 
 
-def test_decoding_from_a_pool_of_one_small_block():
+@pytest.mark.parametrize("size", [1, 300], ids=["usual", "huge-scores"])
+def test_threads_share_a_long_prompt(size, monkeypatch):
+    monkeypatch.setattr("clikart_plugins.loops._THREAD_WORK", 100)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
-    pool = nan_pool(BASE, 1, BLOCK, torch.float32, 0, 1.0)
-    attention = ReferenceAttention([BASE], [pool], dtype=torch.float32, max_tokens=4)
-    q, k, v = random_qkv(BASE, 3)
-    out = torch.empty_like(q)
-    attention.plan(step_indices([3, 0], np.array([3, 0]), np.zeros((2, 1), int), None))
+    pool = nan_pool(BASE, 100, BLOCK, torch.float32, 0, 1.0)
+    attention = CpuAttention([BASE], [pool])
+    q, k, v = random_qkv(BASE, 398)
+    k[-1, 0], out = math.nan, torch.empty_like(q.mul_(size))
+    attention.plan(step_indices([398, 0], np.array([398, 0]), np.tile(range(100), (2, 1)), 400))
     attention.run(0, q, k, v, out)
-    torch.testing.assert_close(out, plain_attention(BASE, q, k, v))
+    expected = plain_attention(BASE, q.double(), k.double(), v.double()).float()
+    assert expected[-1, :2].isnan().all()
+    torch.testing.assert_close(out, expected, atol=2e-6 * size, rtol=0, equal_nan=True)

@@ -35,8 +35,15 @@ class Implementation(NamedTuple):
     kernel: MakeExecutor
 
 
+def _cpu_attention(ops: Sequence[Any], pools: Sequence[Any], **settings: Any) -> Executor:
+    from clikart_plugins.ops.attention.cpu import CpuAttention  # A GPU has no need to load Numba.
+
+    in_place = all(map(CpuAttention.takes, pools))
+    return (CpuAttention if in_place else ReferenceAttention)(ops, pools, **settings)
+
+
 IMPLEMENTATIONS: dict[type[Op], Implementation] = {
-    AttentionParams: Implementation(plain_attention, ReferenceAttention, KernelAttention),
+    AttentionParams: Implementation(plain_attention, _cpu_attention, KernelAttention),
     ExpertsParams: Implementation(plain_experts, ReferenceExperts, KernelExperts),
     **dict.fromkeys(ADVANCE, Implementation(plain_recurrent, ReferenceRecurrent, KernelRecurrent)),
 }

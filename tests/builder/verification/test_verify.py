@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from clikart_builder import build
 from clikart_builder.verification import verify
+from clikart_plugins.ops.attention.cpu import CpuAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, KVCache, KVSpecOptions
 from clikart_trt.bundle import Bundle
@@ -108,7 +109,7 @@ def test_a_quick_check_says_which_window_it_did_not_pass():
 
 
 def test_a_failed_comparison_fails_the_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(ReferenceAttention, "run", lambda self, layer, q, k, v, out: out.copy_(q))
+    monkeypatch.setattr(CpuAttention, "run", lambda self, layer, *tensors: tensors[-1].fill_(1))
     with pytest.raises(ClikartError, match="Layer 0 is the first to diverge"):
         build(tiny_model(), tmp_path / "b", kv=TINY_KV, backend="onnxruntime", progress=False)
     assert not list(tmp_path.iterdir())

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from clikart_plugins.ops.attention.cpu import CpuAttention
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.ops.attention.params import CrossAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
@@ -72,9 +73,11 @@ def test_the_kernel_sees_all_of_each_sequence_s_own_encoder(machine, layout):
 
 
 @pytest.mark.parametrize("layout", ["paged", "continuous"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_so_does_the_reference(layout, dtype):
-    assert_steps_are_right(Model(ReferenceAttention, "cpu", layout, dtype))
+@pytest.mark.parametrize(
+    ("make", "dtype"), [(CpuAttention, torch.float32), (ReferenceAttention, torch.float16)]
+)
+def test_so_does_the_cpu(layout, make, dtype):
+    assert_steps_are_right(Model(make, "cpu", layout, dtype))
 
 
 def test_one_frozen_launch_serves_every_step():

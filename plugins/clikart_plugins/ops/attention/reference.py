@@ -1,11 +1,9 @@
-"""The attention op in PyTorch: its definition, and a cached version for the CPU backend."""
+"""The attention op in PyTorch: its definition, and a version for any cache and device."""
 
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
-from functools import reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,8 +19,6 @@ if TYPE_CHECKING:
     from clikart_plugins.state import LayerPool
 
 QUERY_CHUNK = 256  # bounds the score matrix of a long prompt
-TILE = 16  # the ragged softmax reduces whole tiles with vector code, and only then across tiles
-SHORT = 4  # with more new tokens than this, a matrix product repays gathering a sequence's keys
 
 
 def plain_attention(
@@ -94,14 +90,10 @@ class ReferenceAttention:
         self._work_lists: dict[_Addressing, _WorkList] = {}
 
     def plan(self, step: StepIndices) -> None:
-        earlier, self._work_lists = self._work_lists, {}
+        self._work_lists = {}
         for layer in self._layers:
             if (at := layer.addressing) not in self._work_lists:
-                host, work = step.for_group(at.group).host, earlier.get(at)
-                # An encoder's keys stay where they are, so one list serves a batch's decode steps.
-                if at.causal or work is None or work.indices != _as_bytes(host):
-                    work = _WorkList(layer, host)
-                self._work_lists[at] = work
+                self._work_lists[at] = _WorkList(layer, step.for_group(at.group).host)
 
     def run(self, layer: int, q: torch.Tensor, *tensors: torch.Tensor) -> None:
         """`tensors` are k, v and the output. An op that only reads takes no k and v."""
@@ -113,15 +105,11 @@ class ReferenceAttention:
             appended = [new[: work.tokens] for new in appended]
         for rows, new in zip((this.keys, this.values), appended, strict=False):
             rows.write(work.appended, new)
-        if work.short is not None:
-            tokens = work.short.tokens
-            attended = this.attend_in_place(q.index_select(0, tokens).float(), work.short)
-            out.index_copy_(0, tokens, attended.to(out.dtype))
-        for chunk in work.long:
-            out[chunk.tokens] = this.attend_gathered(q[chunk.tokens].float(), chunk)
+        for chunk in work.chunks:
+            out[chunk.tokens] = this.attend(q[chunk.tokens].float(), chunk)
 
 
-class _Rows:
+class PoolRows:
     """One pool as a table whose rows are keys, so that one number addresses each."""
 
     def __init__(self, pool: torch.Tensor, scale: float) -> None:
@@ -163,11 +151,9 @@ class _Addressing(NamedTuple):
     causal: bool
     page_size: int
     strides: tuple[int, int, int]
-    table_rows: int
-    in_place: bool
 
 
-class _LongChunk(NamedTuple):
+class _Chunk(NamedTuple):
     tokens: slice
     rows: torch.Tensor
     """`[kv_heads, keys]`"""
@@ -177,28 +163,11 @@ class _LongChunk(NamedTuple):
     """The position of the first of `rows`."""
 
 
-class _ShortChunks(NamedTuple):
-    """The queries of all short chunks, one per token and head, against N tiles of keys."""
-
-    tokens: torch.Tensor
-    pattern: torch.Tensor
-    """Sparse `[queries, table rows]`. A query's last tile is filled up with its last key."""
-    tile_offsets: torch.Tensor
-    """`[queries + 1]`"""
-    tile_query: torch.Tensor
-    """`[N]`"""
-    ahead: torch.Tensor
-    """`[N, TILE]` key position minus query position."""
-    filler: torch.Tensor
-    """`[N, TILE]`: -inf where a tile was filled up, else 0."""
-
-
 class _Layer:
     def __init__(self, params: AttentionParams, pool: LayerPool) -> None:
         self.params = params
-        self.keys = _Rows(pool.keys, pool.key_scale)
-        self.values = _Rows(pool.values, pool.value_scale)
-        table = self.keys.table
+        self.keys = PoolRows(pool.keys, pool.key_scale)
+        self.values = PoolRows(pool.values, pool.value_scale)
         self.addressing = _Addressing(
             pool.group,
             params.heads,
@@ -208,11 +177,9 @@ class _Layer:
             params.causal,
             pool.keys.shape[2],
             self.keys.strides,
-            len(table),
-            in_place=table.is_cpu and table.dtype == torch.float32 and table.is_contiguous(),
         )
 
-    def attend_gathered(self, q: torch.Tensor, chunk: _LongChunk) -> torch.Tensor:
+    def attend(self, q: torch.Tensor, chunk: _Chunk) -> torch.Tensor:
         params = self.params
         k, v = self.keys.read(chunk.rows), self.values.read(chunk.rows)
         if params.softcap or params.alibi_slopes or params.sinks:
@@ -229,49 +196,6 @@ class _Layer:
             scale=params.scale,
             enable_gqa=True,
         )[0].transpose(0, 1)
-
-    def attend_in_place(self, q: torch.Tensor, short: _ShortChunks) -> torch.Tensor:
-        """Decodes a ragged batch with no copy of any key or value.
-
-        A sampled product reads the keys where they lie, and a weighted embedding sum the values.
-        """
-        params, pattern, owner = self.params, short.pattern, short.tile_query
-        tables = (self.keys.table, self.values.table)
-        halves = q.flatten(0, 1).split(params.stored_dim, -1)  # only a latent has a second
-        products = (
-            torch.sparse.sampled_addmm(pattern, half, table.T, beta=0, alpha=params.scale).values()
-            for half, table in zip(halves, tables, strict=False)
-        )
-        scores = reduce(torch.add, products).view(-1, TILE)
-        if params.softcap:
-            scores.div_(params.softcap).tanh_().mul_(params.softcap)
-        if params.alibi_slopes:
-            slopes = scores.new_tensor(params.alibi_slopes).repeat(len(q))
-            scores.addcmul_(slopes[owner, None], short.ahead)
-        scores += short.filler
-
-        peak = torch.segment_reduce(scores.amax(1), "max", offsets=short.tile_offsets, unsafe=True)
-        weights = scores.sub_(peak.index_select(0, owner)[:, None]).exp_()
-        total = torch.segment_reduce(weights.sum(1), "sum", offsets=short.tile_offsets, unsafe=True)
-        if params.sinks:
-            total += (scores.new_tensor(params.sinks).repeat(len(q)) - peak).exp()
-        sums = [
-            functional.embedding_bag(
-                pattern.col_indices(),
-                table,
-                pattern.crow_indices(),
-                mode="sum",
-                per_sample_weights=weights.view(-1),
-                include_last_offset=True,
-            )
-            for table in tables[-len(halves) :]
-        ]
-        summed = torch.cat(sums, -1) if params.latent else sums[0]
-        return summed.div_(total[:, None]).view_as(q)
-
-
-def _as_bytes(host: HostIndices) -> list[bytes]:
-    return [array.tobytes() for array in host if array is not None]
 
 
 class _WorkList:
@@ -290,21 +214,12 @@ class _WorkList:
         self._offsets = 0 * totals if host.kv_position_offset is None else host.kv_position_offset
         sequence, within = ragged(counts)
         key = (totals - counts)[sequence] + within if at.causal else (totals - 1)[sequence]
-        self.indices = None if at.causal else _as_bytes(host)
         self.tokens = len(key)
         self.appended = self._tensor((self._rows(sequence, key)[:, None] + self._head_rows).ravel())
-
-        # One sequence is quicker gathered, in fewer operations. And a sparse row cannot have more
-        # entries than the table has rows, filler included.
-        in_place = at.in_place and (len(counts) > 1 or not at.causal)
-        in_place = in_place and totals.max() + TILE <= at.table_rows
-        gathered = counts > (SHORT if in_place else 0)
-        self.long = [
-            self._long(b, int(starts[b]), int(counts[b]), int(totals[b]))
-            for b in np.flatnonzero(gathered).tolist()
+        self.chunks = [
+            self._chunk(b, int(starts[b]), int(counts[b]), int(totals[b]))
+            for b in np.flatnonzero(counts).tolist()
         ]
-        tokens = np.flatnonzero(~gathered[sequence])
-        self.short = self._short(tokens, sequence[tokens], key[tokens]) if len(tokens) else None
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -315,7 +230,7 @@ class _WorkList:
         page = self._pages[sequence, column].astype(np.int64)
         return page * self._at.strides[0] + within * self._at.strides[2]
 
-    def _long(self, sequence: int, start: int, new: int, total: int) -> _LongChunk:
+    def _chunk(self, sequence: int, start: int, new: int, total: int) -> _Chunk:
         window, chunked, offset = self._at.window, self._at.chunked, int(self._offsets[sequence])
         past = total - new
         first = max(0, past + 1 - keys_seen(offset + past, window, chunked)) if window else 0
@@ -326,35 +241,4 @@ class _WorkList:
                 _distances(new, total - first, self._device), window, chunked, offset + first
             )
             mask = torch.where(seen, 0.0, -math.inf)
-        return _LongChunk(slice(start, start + new), self._tensor(rows), mask, offset + first)
-
-    def _short(self, tokens: np.ndarray, sequence: np.ndarray, own: np.ndarray) -> _ShortChunks:
-        at = self._at
-        seen = own + 1
-        if at.window:
-            seen = np.minimum(seen, keys_seen(own + self._offsets[sequence], at.window, at.chunked))
-        tiles = -(-seen // TILE)
-        token, tile = ragged(tiles)
-        ahead = (tile * TILE + 1 - seen[token])[:, None] + np.arange(TILE)
-        rows = self._rows(sequence[token, None], own[token, None] + np.minimum(ahead, 0))
-
-        # A token's heads come one after another, so that those of one KV head find it in cache.
-        query_tiles = tiles.repeat(at.heads)
-        query, tile = ragged(query_tiles)
-        source = (np.cumsum(tiles) - tiles)[query // at.heads] + tile
-        head_rows = self._head_rows[query % at.heads // (at.heads // at.kv_heads)]
-        columns = self._tensor((rows[source] + head_rows[:, None]).ravel())
-        offsets = self._tensor(np.concatenate([[0], np.cumsum(query_tiles)]))
-        distances = self._tensor(ahead.astype(np.float32)[source])
-        with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta
-            pattern = torch.sparse_csr_tensor(
-                offsets * TILE,
-                columns,
-                torch.zeros(len(columns)),
-                (len(query_tiles), at.table_rows),
-                check_invariants=False,  # the CPU product takes unsorted and repeated columns
-            )
-        filler = torch.where(distances > 0, -math.inf, 0.0)
-        return _ShortChunks(
-            self._tensor(tokens), pattern, offsets, self._tensor(query), distances, filler
-        )
+        return _Chunk(slice(start, start + new), self._tensor(rows), mask, offset + first)
