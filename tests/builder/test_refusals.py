@@ -25,6 +25,11 @@ def refusal(path, tmp_path, **options):
     return str(error.value)
 
 
+def test_a_cache_whose_rows_meet_a_weight(tmp_path):
+    message = refusal(tiny_checkpoint("doge", num_hidden_layers=1), tmp_path)
+    assert "all cached rows of 'past_key_values.0.value' by a weight" in message
+
+
 def in_shifted_chunks(rows, columns):
     chunks = (op.Div(op.Add(positions, 10), 50) for positions in (rows, columns))
     return op.And(forms.causal(rows, columns), op.Equal(*chunks))

@@ -47,8 +47,11 @@ class CachePath(NamedTuple):
     """What exponentiates the scores. Set for values, and None for keys."""
 
 
-def cache_path(past: ir.Value, from_tokens: set[ir.Value]) -> CachePath | None:
-    """The way from `past` to attention's products, or None if it is not a KV input."""
+def cache_path(
+    past: ir.Value, from_tokens: set[ir.Value], *, weighted: bool = False
+) -> CachePath | None:
+    """The way from `past` to attention's products, or None if it is not a KV input. With
+    `weighted`, the way from a growing input to its product with a weight."""
     if not (past.dtype and past.dtype.is_floating_point() and past.shape and len(past.shape) > 2):
         return None
     reached, products = {past}, []
@@ -71,7 +74,9 @@ def cache_path(past: ir.Value, from_tokens: set[ir.Value]) -> CachePath | None:
     if products[1:] and past.graph:
         products.sort(key=past.graph.index)
     others = [v for node in products[:1] for v in reads(node) if v not in reached]
-    if not others or others[0] not in from_tokens or (append and not present):
+    if not others or (others[0] in from_tokens) == weighted:
+        return None
+    if not present and (append or weighted):
         return None
     softmax = softmax_of(others[0], from_tokens)
     return CachePath(
@@ -120,6 +125,7 @@ def detect(
             "an output extends. Export it with its past (in optimum, the task "
             "text-generation-with-past), or give the Hugging Face model itself."
         )
+    _refuse_weighted_rows(graph, paths, from_tokens)
     found = _kv_inputs(graph, paths) | recurrent
     found |= {v: _token_input(v) for v in graph.inputs if v is ids or v.name == added}
     for value in graph.inputs:
@@ -207,6 +213,20 @@ def _capacity(paths: list[CachePath]) -> int | None:
     return None
 
 
+def _refuse_weighted_rows(
+    graph: ir.Graph, paths: list[CachePath], from_tokens: set[ir.Value]
+) -> None:
+    """A cache whose rows first meet a weight has no path, and would pass for another input."""
+    known = {path.past for path in paths}
+    for past in (value for value in graph.inputs if value not in known):
+        if cache_path(past, from_tokens, weighted=True):
+            raise ClikartError(
+                f"The model multiplies all cached rows of {past.name!r} by a weight in every step, "
+                "to make a bias of the scores from them or to expand a latent. No layout does "
+                "that. For a latent, build the Hugging Face model in place of its ONNX file."
+            )
+
+
 def _kv_inputs(graph: ir.Graph, paths: list[CachePath]) -> dict[ir.Value, Input]:
     order = {node: index for index, node in enumerate(graph)}
     counts: dict[Role, int] = {}
@@ -236,8 +256,7 @@ def _kv_inputs(graph: ir.Graph, paths: list[CachePath]) -> dict[ir.Value, Input]
         raise ClikartError(
             f"Attention reads {counts.get('key', 0)} of the model's inputs as past keys and "
             f"{counts.get('value', 0)} as past values, and needs one of each per layer. A cache "
-            "that joins both in one tensor, or whose rows meet a weight before attention, is not "
-            "supported."
+            "that joins both in one tensor is not supported."
         )
     return found
 

@@ -26,15 +26,17 @@ class Tiling(NamedTuple):
 
     pairs: int
     rows: int
-    """Of the weights, the gate's included."""
+    """Of the weights. With a gate it is at most `GATED_ROWS`, of each matrix."""
     depth: int
     warps: int
     stages: int
 
 
 # Reading the weights bounds the first, so it has many small programs with deep loads: one token
-# of Qwen3-30B-A3B makes 192 of them. Arithmetic bounds the last.
-TILINGS = (Tiling(16, 64, 128, 4, 4), Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 4, 3))
+# of Qwen3-30B-A3B makes 192 of them. Their 32 rows also keep it off Hopper's wgmma, with which
+# Triton 3.6 has faults in unusual products. Arithmetic bounds the last.
+TILINGS = (Tiling(16, 32, 128, 4, 4), Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 4, 3))
+GATED_ROWS = 64
 
 
 def tiling_for(pairs: int, experts: int) -> Tiling:
@@ -145,7 +147,7 @@ def _constants(op: ExpertsParams, name: str, tiling: Tiling) -> dict[str, Any]:
         "LIMIT": how.limit,
         "LIMIT_AFTER": how.limit_after,
         "PAIRS": tiling.pairs,
-        "ROWS": tiling.rows if gating == "none" else tiling.rows // 2,
+        "ROWS": tiling.rows if gating == "none" else min(tiling.rows, GATED_ROWS),
         "DEPTH": tiling.depth,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
