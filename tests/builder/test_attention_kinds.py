@@ -1,10 +1,14 @@
 """One small model for each kind of attention, against transformers."""
 
+import sys
+
 import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder
 
 from clikart_builder import build
 from clikart_builder.graph.edit import FLOAT, make_node, op
@@ -138,6 +142,32 @@ def test_the_text_model_of_an_image_and_text_checkpoint(tmp_path, capsys):
     assert "Skipped the image or audio encoder" in capsys.readouterr().err
     with torch.no_grad():
         assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
+
+
+def test_an_image_encoder_whose_library_is_missing_is_left_out(tmp_path, monkeypatch):
+    """Gemma 3n's comes from timm."""
+    monkeypatch.setitem(sys.modules, "timm", None)
+    text = {"vocab_size": VOCAB, "vocab_size_per_layer_input": VOCAB - 2, "hidden_size": 64}
+    text |= {"num_hidden_layers": 1, "num_kv_shared_layers": 0, "intermediate_size": 64}
+    text |= {"activation_sparsity_pattern": [0.95], "head_dim": 32, "initializer_range": 0.15}
+    config = transformers.Gemma3nConfig(
+        text_config=text,
+        vision_config={"vocab_offset": VOCAB, "hidden_size": 8},
+        audio_config={"vocab_offset": VOCAB + 128, "hidden_size": 8, "conf_num_hidden_layers": 0},
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3nForCausalLM(config.text_config).eval()
+    tensors = {f"model.language_model.{n}": t for n, t in model.model.state_dict().items()}
+    tensors["model.vision_tower.timm_model.conv_stem.conv.weight"] = torch.ones(4)
+    config.save_pretrained(tmp_path)
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "lacks model.embed_" in refusal(tmp_path, tmp_path)
+    for name in ("vision", "audio"):
+        own = Gemma3nMultimodalEmbedder(getattr(config, f"{name}_config"), config.text_config)
+        tensors |= {f"model.embed_{name}.{n}": t for n, t in own.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    with torch.no_grad():
+        assert_logits(built(tmp_path, tmp_path), model(torch.from_numpy(TOKENS)).logits.numpy())
 
 
 def test_query_heads_that_take_turns_at_the_kv_heads(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial, update_wrapper
 from pathlib import Path
@@ -85,6 +85,8 @@ class Checkpoint:
                 replace(value, constant(ir.Tensor(buffer.numpy().copy())))
             elif name not in parameters:
                 inputs.append(value)
+            elif value.uses():  # An encoder's weights may be absent, unless text needs them too.
+                raise SourceError(f"{self.folder} lacks {name}. Use the complete checkpoint.")
         for weight, value in placeholders.items():
             if value.uses():
                 weight.bind(*_as_read(value, weight))
@@ -184,7 +186,7 @@ def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> An
         autos = (transformers.AutoModelForSpeechSeq2Seq, transformers.AutoModelForImageTextToText)
         auto = next((a for a in autos if type(config) in a._model_mapping), None)
         auto = auto or transformers.AutoModelForSeq2SeqLM
-    with empty_parameters():
+    with empty_parameters(), _optional_towers(config):
         # Eager attention is the one form that keeps softcap and sinks.
         model = auto.from_config(
             config,
@@ -197,6 +199,21 @@ def _empty_model(folder: Path, trust_remote_code: bool, vocab: int | None) -> An
         # Not a closure: a copy of the model would then run the original's weights.
         model.forward = update_wrapper(partial(_renaming_cache, model.forward), model.forward)
     return model.eval()
+
+
+def _optional_towers(config: Any) -> AbstractContextManager[Any]:
+    """Text needs no library that only an image encoder imports, as Gemma 3n's does timm."""
+    make = transformers.AutoModel.from_config
+
+    def tower(own: Any, **options: Any) -> Any:
+        try:
+            return make(own, **options)
+        except ImportError:
+            if config.is_encoder_decoder or own is config.get_text_config():
+                raise
+            return torch.nn.Module()
+
+    return patch.object(transformers.AutoModel, "from_config", tower)
 
 
 def _renaming_cache(
