@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 
 from clikart_builder.targets import plans as plans_module
 from clikart_builder.targets.cost import BuildLog, PlanCost, check_scratch, total_cost
+from clikart_builder.targets.workers import Workers
 from clikart_trt import ClikartError
 from clikart_trt.backends import host
 from clikart_trt.bundle import Bundle
@@ -58,12 +59,18 @@ class TestRealRtx:
         assert artifact.gpu is None
 
     def test_builds_side_by_side_each_get_their_own_figures(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(os, "cpu_count", lambda: 4)
         monkeypatch.setattr(plans_module, "PIECES_PER_BUILD", 1)
         counts, costs = [1, 5, 2, 7, 3, 1, 6, 4], []
         graphs = [graph(tmp_path, products(count))[0] for count in counts]
         plans(tmp_path, graphs, profiles=profiles(64), on_plan=costs.append)
         assert [cost.kernels for cost in costs] == [(count, count) for count in counts]
+
+    def test_a_worker_that_refuses_or_dies_is_reported(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(plans_module, "PIECES_PER_BUILD", 1)
+        with pytest.raises(ClikartError, match="no range applies"):
+            plans(tmp_path, graph(tmp_path, RELU), profiles=[Profile("decode", {}, {})])
+        with Workers(1) as workers, pytest.raises(ClikartError, match="status 3"):
+            workers.call(os._exit, 3)
 
     def test_scratch_that_fits_no_gpu_stops_the_build_and_the_advice_works(self, tmp_path):
         graphs = graph(tmp_path, GATHERED) + graph(tmp_path, RELU)

@@ -49,6 +49,7 @@ def install(monkeypatch, device="cpu", real_plugin_classes=True):
     """
     doubles = {name: module(key, real_plugin_classes) for key, name in host.MODULES.items()}
     monkeypatch.setattr(library, "import_module", doubles.__getitem__)
+    monkeypatch.setattr("clikart_builder.targets.plans.PIECES_PER_BUILD", 10**6)  # in this process
     pretend_host(monkeypatch, GPU.sm, host.BACKENDS)
     monkeypatch.setattr(host, "device_for", lambda name: "cpu" if name == host.CPU else device)
     monkeypatch.setattr(runtime, "DEVICE", device)
