@@ -12,7 +12,6 @@ from clikart_builder.garbage import collecting_seldom
 from clikart_builder.layouts.analysis import Analysis, analyze
 from clikart_builder.layouts.profiles import kv_input_specs
 from clikart_builder.options import BuildOptions
-from clikart_builder.precision.calibrate import calibrate
 from clikart_builder.precision.samples import PROSE, sample_sequences
 from clikart_builder.progress import Progress
 from clikart_builder.sources.encoders import with_encoder
@@ -21,6 +20,7 @@ from clikart_builder.sources.quantize import QuantizedSource, quantized_source
 from clikart_builder.targets.artifacts import ArtifactMaker
 from clikart_builder.targets.gpus import named_targets
 from clikart_builder.targets.plans import backends_for_host
+from clikart_builder.targets.reuse import Reuse
 from clikart_builder.verification.compare import compare
 from clikart_builder.verification.oracles import oracle_for
 from clikart_builder.verification.quantizing import measure_quantizing
@@ -88,18 +88,20 @@ def build(model: str | os.PathLike[str], out: str | os.PathLike[str], **settings
             thin = samples._replace(answers=list(map(probe.thinned, samples.answers)))
             thin.write(writer.folder / probe.FILE)
         quantizing = _quantizing(source, analysis, samples, tokenizer, show)
+        fingerprint = source.fingerprint(analysis.decoder, analysis.ops if analysis.amended else ())
+        reuse = Reuse.of(source.name, fingerprint, analysis, samples, writer.target)
         with show.stage("Check the rewrite and measure ranges", passes=2):
-            calibration = calibrate(analysis, samples.tokens, samples.answers)
+            calibration = reuse.calibration(analysis, samples)
         for index, read in analysis.weights.items():
             write_weights(writer.folder, index, read())
-        maker = ArtifactMaker(analysis, calibration.ranges, samples, options, writer.folder, show)
+        maker = ArtifactMaker(
+            analysis, calibration.ranges, samples, reuse, options, writer.folder, show
+        )
         manifest = Manifest(
             source=source.name,
             adapter=source.adapter,
             quantizing=quantizing,
-            fingerprint=source.fingerprint(
-                analysis.decoder, analysis.ops if analysis.amended else ()
-            ),
+            fingerprint=fingerprint,
             build_options=options.flags(analysis.kv),
             layout=analysis.layout,
             kv=analysis.kv,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
@@ -24,6 +25,7 @@ from clikart_builder.targets.encoder import CPU_FILE, build_encoder, with_encode
 from clikart_builder.targets.gpus import choose_targets, writer_for
 from clikart_builder.targets.plans import build_plans
 from clikart_builder.targets.plugin_graph import bind_plugins
+from clikart_builder.targets.reuse import Plans, Reuse
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle.manifest import Artifact, Rounding, make_program
@@ -36,6 +38,7 @@ class ArtifactMaker:
     analysis: Analysis
     ranges: Mapping[str, float]
     samples: Probe
+    reuse: Reuse
     options: BuildOptions
     folder: Path
     show: Progress
@@ -92,22 +95,8 @@ class ArtifactMaker:
             graphs = [model]
         else:
             graphs = self._split(model)
-        costs: list[PlanCost | None] = []
-
-        def on_plan(cost: PlanCost | None) -> None:
-            costs.append(cost)
-            advance()
-
         with self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)):
-            files = build_plans(
-                graphs,
-                analysis.profiles,
-                backend,
-                self.folder,
-                targets=targets,
-                shape_values=self.options.shape_values,
-                on_plan=on_plan,
-            )
+            files, costs = self._build(graphs, backend, targets)
         cost, encoder_file = total_cost(costs, analysis.profiles, analysis.ops), None
         if own and encoder:
             with self.show.stage(f"Build the encoder for {backend}"):
@@ -127,11 +116,31 @@ class ArtifactMaker:
             encoder=encoder_file,
         )
 
+    def _build(self, graphs: list[ir.Model], backend: str, targets: Sequence[int]) -> Plans:
+        profiles, values = self.analysis.profiles, self.options.shape_values
+        costs: list[PlanCost | None] = []
+
+        def on_plan(cost: PlanCost | None) -> None:
+            costs.append(cost)
+            advance()
+
+        def build() -> Plans:
+            more: dict[str, Any] = {"targets": targets, "shape_values": values, "on_plan": on_plan}
+            return build_plans(graphs, profiles, backend, self.folder, **more), costs
+
+        # Full TensorRT's plans are for this very GPU.
+        gpu = host.current_gpu(), host.driver_version()
+        settings = backend, load_library(backend).version, gpu, targets, values
+        return self.reuse.plans(graphs, profiles, settings, self.folder, build)
+
     def _rounding(
         self, model: ir.Model, dtype: str, activations: Sequence[str], encoder: ir.Model | None
     ) -> Rounding:
         tokens, answers = self.samples.tokens, self.samples.answers
-        return measure_rounding(self.analysis, model, dtype, tokens, answers, activations, encoder)
+        arguments = self.analysis, model, dtype, tokens, answers, activations, encoder
+        models = [model, encoder] if encoder else [model]
+        kind = " ".join(["rounding", dtype, *activations])
+        return self.reuse.rounding(kind, models, lambda: measure_rounding(*arguments))
 
     def _split(self, model: ir.Model) -> list[ir.Model]:
         return [model] if self.analysis.layout == "concat" else piece_models(model)
