@@ -6,15 +6,17 @@ import logging
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from clikart_plugins.errors import ClikartError
+from clikart_trt.generation.batch import Arrival, Expected, PromptRows, Schedule
 from clikart_trt.generation.caller import Caller, Counters
 from clikart_trt.generation.request import FinishReason, Request, Sample
 from clikart_trt.generation.sampling import Sampled, Sampler, Scores
-from clikart_trt.generation.scheduler import Arrival, Expected, PromptRows, Schedule, Scheduler
+from clikart_trt.generation.scheduler import Scheduler
 from clikart_trt.generation.steering import Steering
 
 if TYPE_CHECKING:
@@ -47,7 +49,8 @@ class Status(NamedTuple):
     """Set once the device has failed for good."""
 
 
-class _Flight(NamedTuple):
+@dataclass(slots=True)
+class _Flight:
     """A launched step whose tokens the host has not read."""
 
     expected: Expected
@@ -148,7 +151,7 @@ class Loop:
                     schedule = None  # from here on, a failure is not this step's alone
                     self._read(counters)
                     # Only now does the host have every id of this step, for the prefix cache.
-                    step.token_ids = scheduler.token_ids()
+                    step.token_ids = scheduler.batch.token_ids()
             except Exception as error:
                 if schedule is None:
                     raise
@@ -211,13 +214,18 @@ class Loop:
         flight, self._flight = self._flight, None
         if flight and flight.scores:
             _keep_scores(flight.scored, flight.scores)
-        if flight and flight.sampled:
-            tokens = flight.sampled.wait()
-            for arrival in self._scheduler.receive(flight.expected, tokens, counters):
-                try:
-                    self._report(arrival, flight.sampled.scores)
-                except Exception as error:  # its logits or its text: no reason to end the others
-                    self._abort(arrival[0].request, "error", _as_step_error(error))
+        if not (flight and flight.sampled):
+            return
+        tokens, scores, owners = flight.sampled.wait(), flight.sampled.scores, self._owners
+        words, arrivals = self._scheduler.batch.receive(flight.expected, tokens, counters)
+        for sample, token, row in zip(*words, strict=True):
+            if not sample.add_word(token, owners[sample.request].deltas):
+                arrivals.append((sample, [token], [row]))
+        for arrival in arrivals:
+            try:
+                self._report(arrival, scores)
+            except Exception as error:  # its logits or its text: no reason to end the others
+                self._abort(arrival[0].request, "error", _as_step_error(error))
 
     def _report(self, arrival: Arrival, scores: Scores | None) -> None:
         sample, tokens, rows = arrival

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -118,6 +119,8 @@ class Sample:
         self.followers: list[Sample] = []
         self.constraint = request.grammar and Constraint(request.grammar)
         self._vocabulary = vocabulary
+        only_text = not (request.syntax or request.grammar) and request.params.logprobs is None
+        self._only_text = only_text and vocabulary is not None
 
     # These two are made on first use, so that a long queue of samples is cheap to add.
     @cached_property
@@ -159,6 +162,21 @@ class Sample:
     def length(self) -> int:
         """The prompt, and the output that `advance` has taken."""
         return len(self.request.prompt) + len(self.completion.token_ids)
+
+    def add_word(self, token: int, deltas: deque[Delta]) -> bool:
+        """A short way through `advance`, for a token that is no stop token and not the last.
+
+        It is taken for each sequence in each step. If it returns False, it has done nothing.
+        """
+        if not (self._only_text and (text := self._text) and (word := text.pass_on(token))):
+            return False
+        request, completion = self.request, self.completion
+        completion.token_ids.append(token)
+        completion.text += word
+        if request.stream:
+            gained: Any = (request, completion.index, word, [token], [], None, "", ())
+            deltas.append(tuple.__new__(Delta, gained))  # twice as fast as `Delta(...)`
+        return True
 
     def advance(self, tokens: list[int], logprobs: Logprobs | None) -> Delta | None:
         """Takes new tokens, up to the first that ends the sample."""

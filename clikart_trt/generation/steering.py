@@ -13,8 +13,9 @@ from clikart_plugins.sampling.base import Biases, Masks
 from clikart_trt.generation.constraints import MaskMaker
 
 if TYPE_CHECKING:
+    from clikart_trt.generation.batch import Expected
     from clikart_trt.generation.request import Request, Sample
-    from clikart_trt.generation.scheduler import Expected, Scheduler
+    from clikart_trt.generation.scheduler import Scheduler
 
 TOO_EARLY = -1e9
 """The bias of a stop token before `min_tokens`, and of a suppressed token. Finite, since a grammar

@@ -40,6 +40,7 @@ class TextStream:
         self._vocabulary, self._kept = vocabulary, kept
         self._cleans = vocabulary.cleans_spaces and not verbatim
         self._stop, self._stand_ins = _with_stand_ins(vocabulary, stop)
+        self._words, self._stop_starts = vocabulary.words, frozenset(text[0] for text in self._stop)
         self._text = ""
         """Decoded, and not yet taken."""
         self._searched = 0
@@ -50,6 +51,16 @@ class TextStream:
         """The text of `_before`, once it has been needed."""
         self._after_character = bool(self._before) and not self._is_unfinished("")
         self._held: list[int] = []
+
+    def pass_on(self, token: int) -> str | None:
+        """`push` and `take` in one, for the usual token. For any other it does nothing."""
+        word = self._words.get(token)
+        if not (word and self._after_character) or self._held or self._text or self._cleans:
+            return None
+        if self._stop and not self._stop_starts.isdisjoint(word):
+            return None
+        self._before, self._known = [token], None
+        return word
 
     def push(self, token: int, may_stop: bool = True) -> None:
         if self._after_character and not self._held and (word := self._vocabulary.word(token)):

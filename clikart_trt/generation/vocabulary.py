@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Sequence
-from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -40,7 +39,8 @@ class Vocabulary:
         self._bytes = dict(self.byte_tokens)
         # These two decoders look at the tokens around each one.
         self._has_words = bool(backend) and "BPEDecoder" not in decoder and "CTC" not in decoder
-        self.word = cache(self._word)
+        self.words: dict[int, str | None] = {}
+        """What `word` has found so far."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """With any special tokens among them."""
@@ -58,8 +58,13 @@ class Vocabulary:
                 self._bytes[token] = (twice[len(alone) :] or alone).encode()
         return self._bytes[token]
 
-    def _word(self, token: int) -> str | None:
+    def word(self, token: int) -> str | None:
         """The text that the token adds after any whole character, if that is always the same."""
+        if token not in self.words:
+            self.words[token] = self._word(token)
+        return self.words[token]
+
+    def _word(self, token: int) -> str | None:
         if not self._has_words or token in self.byte_tokens or token in self.special:
             return None
         try:

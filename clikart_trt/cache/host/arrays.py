@@ -10,6 +10,7 @@ from clikart_plugins.errors import CacheError
 
 Ints = np.ndarray | Sequence[int]
 NOTHING = np.empty(0, np.int64)
+_BITS = np.array(32)  # NumPy takes longer to convert a Python number than to shift a few
 
 
 def whole_numbers(values: Ints, what: str) -> np.ndarray:
@@ -20,7 +21,7 @@ def whole_numbers(values: Ints, what: str) -> np.ndarray:
             packed = struct.pack(f"{len(values)}I", *values)
             return np.frombuffer(packed, np.uint32).astype(np.int64)
         array = np.asarray(values).astype(np.int64, casting="same_kind")
-        if array.ndim == 1 and not np.count_nonzero(array >> 32):
+        if array.ndim == 1 and not np.count_nonzero(array >> _BITS):
             return array
     except (struct.error, TypeError):
         pass

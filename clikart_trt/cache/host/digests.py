@@ -53,6 +53,9 @@ class TokenLog:
         self._flat_tokens = self._tokens.ravel()
         self._flat_blocks = self._flat_tokens.view(f"V{4 * block_size}")
         self._flat_before = self._before.ravel()
+        # Looking these up is faster than the arithmetic, for the few tokens of a decode step.
+        self._row_starts = np.arange(max_sequences) * self._tokens.shape[1]
+        self._ends_block = np.arange(1, max_seq_len + 1) % block_size == 0
         self._embedded: np.ndarray | None = None
         """As `Tokens.digests`, in the shape of `_tokens`. The first embedding makes it."""
 
@@ -97,9 +100,9 @@ class TokenLog:
             step, ids = step.only(unbroken), ids[np.repeat(unbroken, step.counts)]
         self.known[step.rows] = step.new
         rows, positions = step.token_places()
-        places = rows * self._tokens.shape[1] + positions
+        places = self._row_starts[rows] + positions
         self._write(places, ids)
-        ends = (positions % self.block_size == self.block_size - 1).nonzero()[0]
+        ends = self._ends_block[positions].nonzero()[0]
         if not len(ends):
             return NOTHING, NOTHING, []
         filled = places[ends] // self.block_size

@@ -133,9 +133,14 @@ class Sequences:
     def step(self, handles: Ints, counts: Ints) -> Growth:
         """Checks a step, and changes nothing."""
         rows = self.rows(handles)
-        decode = isinstance(counts, list) and counts.count(1) == len(counts) == len(rows)
+        ones = self._ones[: len(rows)]
+        if isinstance(counts, np.ndarray):
+            alike = (counts.dtype, counts.shape) == (ones.dtype, ones.shape)
+            decode = alike and counts.tobytes() == ones.tobytes()
+        else:
+            decode = isinstance(counts, list) and counts.count(1) == len(counts) == len(rows)
         if decode:
-            counts = self._ones[: len(rows)]
+            counts = ones
         else:
             counts = whole_numbers(counts, "Token counts")
             decode = not np.count_nonzero(counts - 1)

@@ -13,8 +13,19 @@ quick = settings(derandomize=True, deadline=None, max_examples=80)
 
 
 def pieces(tokenizer, tokens, stop=(), prompt=()):
-    stream, found = TextStream(Vocabulary(tokenizer), prompt, stop), []
+    """A second stream finds the words that the first has met, and must give the same."""
+    vocabulary = Vocabulary(tokenizer)
+    first, second = (streamed(TextStream(vocabulary, prompt, stop), tokens) for _ in range(2))
+    assert first == second
+    return first
+
+
+def streamed(stream, tokens):
+    found = []
     for token in tokens:
+        if word := stream.pass_on(token):
+            found.append(word)
+            continue
         stream.push(token)
         if stream.stopped:
             break
