@@ -4,6 +4,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from clikart_builder.model_files import SourceError, read_json
+from clikart_builder.sources.quantized.adapted import Adapted
+from clikart_builder.sources.quantized.module import QuantizedWeight
 from clikart_builder.sources.side_files import ADAPTER_CONFIG
 from clikart_builder.sources.weights import Weight, Weights, read_weights
 
@@ -99,17 +103,31 @@ class Adapter:
                 f"config and the model need {wanted}. Use the base that it was trained on."
             )
 
-        def read() -> torch.Tensor:
+        def summed() -> torch.Tensor:
             own = {part: weight.read().float() for part, weight in parts.items()}
             value = whole.read().to(torch.float32, copy=True)
             if "bias" in own:
                 return value.add_(own["bias"], alpha=scale)
-            matrix = (value.T if by_input else value).addmm_(own["B"], own["A"], alpha=scale)
-            if "vector" in own:  # DoRA gives each output's weights a length of their own.
-                matrix *= (own["vector"] / matrix.norm(dim=1))[:, None]
+            (value.T if by_input else value).addmm_(own["B"], own["A"], alpha=scale)
             return value
 
-        return Weight(whole.shape, torch.float32, read, base.sources)
+        @cache
+        def lengths() -> torch.Tensor:
+            """DoRA gives each output's weights a length of their own."""
+            return parts["vector"].read().float() / summed().norm(dim=0 if by_input else 1)
+
+        def read() -> torch.Tensor:
+            if "vector" not in parts:
+                return summed()
+            factors = lengths() if by_input else lengths()[:, None]
+            return summed().mul_(factors)
+
+        merged = whole.shape, torch.float32, read, base.sources
+        if not isinstance(whole, QuantizedWeight):
+            return Weight(*merged)
+        b = replace(parts["B"], read=lambda: parts["B"].read().float() * scale)
+        dora = lengths if "vector" in parts else None
+        return Adapted(*merged, base=whole, a=parts["A"], b=b, lengths=dora, by_input=by_input)
 
     def _setting(self, patterns: str, module: str, default: str) -> Any:
         for pattern, value in (self._config.get(patterns) or {}).items():

@@ -29,7 +29,12 @@ from clikart_builder.sources.adapters import Adapter
 from clikart_builder.sources.leftovers import TOWERS, account_for, other_files
 from clikart_builder.sources.parameters import Naming, by_parameter
 from clikart_builder.sources.quantized.converted import keep_quantized
-from clikart_builder.sources.quantized.decode import as_in_model, decode_quantized
+from clikart_builder.sources.quantized.decode import (
+    as_in_model,
+    decode_quantized,
+    quantization_notes,
+)
+from clikart_builder.sources.quantized.split import join_split
 from clikart_builder.sources.shards import shards_of
 from clikart_builder.sources.side_files import (
     ADAPTER_CONFIG,
@@ -114,15 +119,23 @@ def load_checkpoint(
     notes, further = other_files(folder, files, stored)
     with clean_view(folder) as view, _loading(folder, view):
         model = _empty_model(view, trust_remote_code, lora.vocab if lora else None)
-    weights = _look_up(folder, config, model, stored, lora)
+    method, decoded = decode_quantized(folder, config, stored)
+    if decoded == stored and (declared := declared_quantization([folder], config)):
+        raise SourceError(
+            f"In {folder}, {declared} declares a quantization that cannot be read. Build the model "
+            "from before it was quantized."
+        )
+    weights = _look_up(folder, model, decoded, method, lora)
     weights = computed_weights(model, weights) | weights
     _check_complete(folder, model, weights)
-    notes += account_for(folder, model, [*stored, *further], weights)
+    filled = [name for name, weight in stored.items() if all(weight.shape)]
+    notes += account_for(folder, model, [*filled, *further], weights)
     _check_types(folder, model, weights)
     if "auto_map" in config and type(model).__module__.startswith("transformers."):
         notes.append(f"Skipped the model's own code, for transformers' {type(model).__name__}.")
     if lora is not None:
         notes.append(f"Merged the adapter {lora.folder}.")
+    notes += quantization_notes(weights, decoded)
     fill(model, weights)
     files += [path for name in _SETTINGS if (path := folder / name).is_file()]
     files += sorted(folder.glob("*.py")) if trust_remote_code else []
@@ -141,18 +154,13 @@ def _adapter(folder: Path, given: Path | None, trust_remote_code: bool) -> Adapt
 
 
 def _look_up(
-    folder: Path, config: dict[str, Any], model: Any, stored: Weights, lora: Adapter | None
+    folder: Path, model: Any, stored: Weights, method: str | None, lora: Adapter | None
 ) -> Weights:
     """The one place where a parameter gets its value."""
-    plain, stored = stored, decode_quantized(folder, config, stored)
-    if stored == plain and (declared := declared_quantization([folder], config)):
-        raise SourceError(
-            f"In {folder}, {declared} declares a quantization that cannot be read. Build the model "
-            "from before it was quantized."
-        )
     naming = Naming(model)
     if lora is not None:  # Its changes to what is converted, such as one expert, go in first.
         stored = lora.merge(stored, model, lambda name: None if naming.renamed(name) else name)
+    stored = join_split(model, stored, method)
     with _loading(folder):
         weights = as_in_model(model, by_parameter(model, stored))
     weights = keep_quantized(model, stored, weights)

@@ -21,8 +21,10 @@ from clikart_builder.graph.quantized import Dequantized, Element
 from clikart_builder.graph.readers import Reader, expert_readers, readers
 from clikart_builder.model_files import SourceError
 from clikart_builder.sources.find import Source
+from clikart_builder.sources.quantized.decode import is_quantized
 from clikart_builder.sources.quantized.module import QuantizedWeight
 from clikart_builder.sources.quantized.quantizer import Quantizer
+from clikart_builder.sources.quantized.split import inputs_first
 from clikart_builder.sources.weightless import is_held
 
 if TYPE_CHECKING:
@@ -63,7 +65,7 @@ def quantized_source(source: Source, element: Element) -> Source:
 
 def _quantized_checkpoint(checkpoint: Checkpoint, quantizer: Quantizer) -> Checkpoint:
     weights, matrices = dict(checkpoint.weights), _matrices(checkpoint)
-    already = any(isinstance(weight, QuantizedWeight) for weight in weights.values())
+    already = any(map(is_quantized, weights.values()))
     _check(str(checkpoint.folder), already, bool(matrices))
     # The copy has its own small weights. The large ones are read from `weights` when they are used.
     large = {
@@ -91,15 +93,8 @@ def _matrices(checkpoint: Checkpoint) -> dict[str, bool]:
             if not (stacked or (is_linear and parameter.ndim == 2)) or _ROUTERS.search(name):
                 continue
             if name in checkpoint.weights and min(parameter.shape[-2:]) >= _SMALLEST:
-                found[name] = isinstance(module, Conv1D) or _inputs_first(module)
+                found[name] = isinstance(module, Conv1D) or inputs_first(module)
     return found
-
-
-def _inputs_first(experts: Any) -> bool:
-    """Experts outside transformers' interface, such as Llama 4's, show it by their shapes."""
-    if hasattr(experts, "is_transposed") or not hasattr(experts, "gate_up_proj"):
-        return getattr(experts, "is_transposed", False)
-    return experts.gate_up_proj.shape[2] == 2 * experts.down_proj.shape[1]
 
 
 def _quantized_graphs(name: str, decoder: Decoder, quantizer: Quantizer) -> Decoder:

@@ -42,7 +42,7 @@ def spread(per_block, k, n=None):
 def gptq(bits, group, v2=False, act_order=False):
     def pack(n, k):
         codes, zeros, scales, weight = integers(n, k, bits, group or k)
-        places = torch.randperm(k) if act_order else torch.arange(k)
+        places = torch.tensor(np.random.permutation(k) if act_order else range(k))
         points = words(zeros.T, bits)
         if not v2:
             points -= words(torch.ones_like(zeros.T), bits)
@@ -103,6 +103,22 @@ def modelopt_awq(n, k):
     return tensors, codes * spread(scales, k) * inputs
 
 
+def modelopt_w4a8(n, k):
+    """The second scale serves ModelOpt's FP8 product, and is no part of the weight."""
+    tensors, weight = modelopt_awq(n, k)
+    return tensors | {"weight_scale_2": torch.tensor(0.3), "input_scale": torch.tensor(0.1)}, weight
+
+
+def smoothquant(n, k):
+    codes, scales, inputs = torch.randint(-128, 128, (n, k)), torch.rand(n) / 300, torch.rand(k)
+    tensors = {"weight": codes.to(torch.int8), "weight_scale": scales, "pre_quant_scale": inputs}
+    return tensors | {"input_scale": torch.tensor(0.1)}, codes * scales[:, None] * inputs
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
 def ct(*groups, **more):
     named = {f"group_{index}": group for index, group in enumerate(groups)}
     return {"quant_method": "compressed-tensors", "config_groups": named, **more}
@@ -119,7 +135,7 @@ BLOCK_FP8 = (
     {"quant_method": "fp8", "weight_block_size": [64, 64]},
     fp8(lambda n, k: (n // 64, k // 64), "weight_scale_inv"),
 )
-NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4
+NVFP4 = modelopt("NVFP4"), nvfp4
 FORMATS = {
     "gptq in activation order": gptq(4, 32, act_order=True),
     "gptq v2, 3 bits": gptq(3, 64, v2=True),
@@ -127,7 +143,9 @@ FORMATS = {
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, awq),
     "compressed-tensors": (MIXED, ct_packed),
     "block fp8": BLOCK_FP8,
-    "modelopt awq": ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, modelopt_awq),
+    "modelopt awq": (modelopt("W4A16_AWQ"), modelopt_awq),
+    "modelopt w4a8": (modelopt("W4A8_AWQ"), modelopt_w4a8),
+    "modelopt smoothquant": (modelopt("W8A8_SQ_PER_CHANNEL"), smoothquant),
     "modelopt nvfp4": NVFP4,
 }
 
@@ -135,6 +153,7 @@ FORMATS = {
 def write(folder, config, pack, family="llama", also=(), **settings):
     """Returns the quantized folder, and transformers' model of the dequantized weights."""
     source, torch_state = tiny_checkpoint(family, **settings), torch.manual_seed(0)
+    np.random.seed(0)
     floats, stored = load_file(source / "model.safetensors"), {}
     for name, weight in floats.items():
         module = name.removesuffix("weight")
@@ -146,6 +165,8 @@ def write(folder, config, pack, family="llama", also=(), **settings):
             continue
         conv1d = family == "gpt2"
         own = BY_TENSOR if config is MIXED and "down_proj" in name else pack
+        if ".experts." in name:  # An expert's gate and up have one input, and so one order.
+            np.random.seed(int(name.split(".")[-3]))
         tensors, matrix = own(*(weight.T if conv1d else weight).shape)
         stored |= {module + part: tensor.contiguous() for part, tensor in tensors.items()}
         floats[name] = (matrix.T if conv1d else matrix).contiguous()
@@ -210,21 +231,132 @@ def test_experts_stay_quantized_when_transformers_stacks_them(scheme, tmp_path):
         np.testing.assert_array_equal(joined, stack.read())
 
 
-def test_mxfp4_experts(tmp_path):
+@torch.no_grad()
+def test_experts_in_activation_order_keep_their_size(tmp_path):
+    scheme = FORMATS["gptq in activation order"]
+    folder, model = write(tmp_path, *scheme, "qwen3_moe", num_hidden_layers=1, **MOE)
+    bundle = built(folder, tmp_path, dtype="float32")
+    assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
+    assert [op.up.element for op in bundle.manifest.ops if op.kind == "experts"] == ["int4"] * 2
+
+
+def mxfp4(name, experts, n, k):
+    codes, values = fp4_codes(experts, n, k // 32, 32)
+    exponents = torch.randint(118, 124, (experts, n, k // 32))
+    tensors = {f"{name}_blocks": codes, f"{name}_scales": exponents.to(torch.uint8)}
+    return tensors, torch.ldexp(values, exponents[..., None] - 127).flatten(2)
+
+
+def stacked(pack):
+    """ModelOpt turns each tensor of the stack as the model has it, and shares lone scales."""
+
+    def packed(name, experts, n, k):
+        tensors, weight = pack(experts * n, k)
+        turned = {
+            name + f"_{part}" * (part != "weight"): t.view(experts, n, -1).mT
+            if t.numel() > 1
+            else t
+            for part, t in tensors.items()
+        }
+        return turned, weight.view(experts, n, k)
+
+    return packed
+
+
+def as_layers(pack, sorts_rows=False, restack=False):
+    """As llm-compressor and GPTQModel save them. The first takes the gate from the even rows."""
+
+    def packed(name, experts, n, k):
+        owner, roles = name.rpartition(".")[0], ["gate", "up"] if "gate" in name else ["down"]
+        made = {(e, role): pack(n // len(roles), k) for e in range(experts) for role in roles}
+        tensors = {
+            f"{owner}.{e}.{role}_proj.{part}": tensor
+            for (e, role), (own, _) in made.items()
+            for part, tensor in own.items()
+        }
+        if restack:
+            tensors = {
+                f"{name}.{part}": torch.cat([own[part] for own, _ in made.values()]).unflatten(
+                    0, (experts, -1)
+                )
+                for part in made[0, roles[0]][0]
+            }
+        weight = torch.stack([weight for _, weight in made.values()]).view(
+            experts, len(roles), -1, k
+        )
+        return tensors, (weight.swapaxes(1, 2) if sorts_rows else weight).reshape(experts, n, k)
+
+    return packed
+
+
+BY_ROW = ct({"targets": ["Linear"], "weights": STATIC}), fp8(lambda n, k: (n, 1))
+
+
+@pytest.mark.parametrize(
+    ("config", "pack"),
+    [
+        ({"quant_method": "mxfp4"}, mxfp4),
+        (modelopt("NVFP4"), stacked(nvfp4)),
+        (modelopt("FP8"), stacked(BY_TENSOR)),
+        (gptq(4, 32)[0], as_layers(gptq(4, 32)[1])),
+        (BY_ROW[0], as_layers(BY_ROW[1], sorts_rows=True)),
+        (BY_ROW[0], as_layers(BY_ROW[1], sorts_rows=True, restack=True)),
+    ],
+)
+def test_the_experts_of_gpt_oss_as_each_maker_saves_them(config, pack, tmp_path):
     folder = shutil.copytree(tiny_checkpoint("gpt_oss"), tmp_path / "model")
     stored, expected = load_file(folder / "model.safetensors"), {}
     for name in [name for name in stored if name.endswith("_proj")]:
         experts, k, n = stored.pop(name).shape
-        codes, values = fp4_codes(experts, n, k // 32, 32)
-        exponents = torch.randint(118, 124, (experts, n, k // 32))
-        stored |= {f"{name}_blocks": codes, f"{name}_scales": exponents.to(torch.uint8)}
-        expected[name] = torch.ldexp(values, exponents[..., None] - 127).flatten(2).mT
+        tensors, expected[name] = pack(name, experts, n, k)
+        stored |= {part: tensor.contiguous() for part, tensor in tensors.items()}
     save_file(stored, folder / "model.safetensors")
-    declare(folder, {"quant_method": "mxfp4"})
+    declare(folder, config)
     weights = load_checkpoint(folder).weights
     assert len(expected) == 4
     for name, values in expected.items():
-        assert torch.equal(weights[name].read(), values)
+        torch.testing.assert_close(torch.from_numpy(weights[name].quantized.dequantize()), values)
+        torch.testing.assert_close(weights[name].read(), values.mT)
+
+
+def test_a_fused_layer_that_the_quantizer_split(tmp_path):
+    folder, model = write(tmp_path, *BY_ROW, "phi3")
+    stored = load_file(folder / "model.safetensors")
+    for name in [name for name in stored if "gate_up" in name]:
+        for role, half in zip(("gate", "up"), stored.pop(name).chunk(2), strict=True):
+            stored[name.replace("gate_up", role)] = half.clone()
+    save_file(stored, folder / "model.safetensors")
+    assert assert_weights(folder, model)["model.layers.0.mlp.gate_up_proj.weight"].quantized
+
+
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A8", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"])
+@torch.no_grad()
+def test_what_compressed_tensors_itself_saves(scheme, tmp_path):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors import quantization as q
+
+    model, expected = (AutoModelForCausalLM.from_pretrained(tiny_checkpoint()) for _ in range(2))
+    q.apply_quantization_config(
+        model, q.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    )
+    for name, layer in model.named_modules():
+        if how := getattr(getattr(layer, "quantization_scheme", None), "weights", None):
+            weight, (rows, groups) = layer.weight, layer.weight_scale.shape
+            factor = getattr(layer, "weight_global_scale", None)
+            factor = None if factor is None else factor.fill_(3000)
+            blocks = weight.view(rows, len(weight) // rows, groups, -1)
+            scales, zeros = q.utils.calculate_qparams(
+                blocks.amin((1, 3)), blocks.amax((1, 3)), how, factor
+            )
+            layer.weight_scale.copy_(scales)
+            getattr(layer, "weight_zero_point", zeros).copy_(zeros)
+            rounded = q.fake_quantize(weight, scales, zeros, how, global_scale=factor)
+            expected.get_submodule(name).weight.copy_(rounded)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    assert sum(hasattr(w, "quantized") for w in assert_weights(tmp_path, expected).values()) == 14
 
 
 @pytest.mark.parametrize(
@@ -233,8 +365,8 @@ def test_mxfp4_experts(tmp_path):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, "NVFP4_SVD"),
-        ({"quant_method": "modelopt", "quant_algo": "W8A16"}, "fp8 codes under the algorithm"),
+        (modelopt("NVFP4_SVD"), "NVFP4_SVD"),
+        (modelopt("W8A16"), "fp8 codes under the algorithm"),
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "scales of shape"),
         ({"quant_method": "fp8", "weight_block_size": 7}, "damaged"),
         (ct(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),

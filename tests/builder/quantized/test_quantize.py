@@ -25,8 +25,8 @@ def nearest(matrix, element):
         blocks = matrix.reshape(-1, 64)
         scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
         return ((blocks / scales).round().clamp(-8, 7) * scales.half()).view(matrix.shape)
-    scales = matrix.abs().amax(1, keepdim=True) / (127 if element == "int8" else 448)
-    codes = (matrix / scales).round() if element == "int8" else matrix / scales
+    scales = matrix.abs().amax(1, keepdim=True) / (127.5 if element == "int8" else 448)
+    codes = (matrix / scales).round().clamp(max=127) if element == "int8" else matrix / scales
     return codes.to(torch.int8 if element == "int8" else torch.float8_e4m3fn).float() * scales
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -24,11 +26,12 @@ from clikart_builder.sources.quantized.module import (
     with_order,
     with_zeros,
 )
-from clikart_builder.sources.weights import Weights
+from clikart_builder.sources.weights import Weight, Weights
 
 _FORMATS = {None, "dense", "mixed-precision", "mxfp8-quantized"} | {
     f"{kind}-quantized" for kind in ("int", "float", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
 }
+_STACKED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj\.(\w+)")
 _ELEMENTS: dict[tuple[str, int], Element] = {("float", 8): "fp8", ("float", 4): "fp4"}
 _ELEMENTS |= {("int", bits): "int4" if bits <= 4 else "int8" for bits in range(2, 9)}
 
@@ -45,6 +48,25 @@ def compressed_tensors(settings: Settings, stored: Weights) -> Iterator[tuple[Mo
             raise Unsupported(f"{transform.get('type')} transforms that run with the model")
     for module in modules(stored, "weight_scale"):
         yield module, _first_that_fits(module, [g for g in groups if g.get("weights")])
+
+
+def unstacked(stored: Weights) -> Weights:
+    """Undoes llm-compressor's `repack_moe`, which stacks each tensor of the experts' layers."""
+
+    def piece(stack: Weight, index: int, part: int, parts: int) -> torch.Tensor:
+        return torch.atleast_1d(stack.read()[index]).chunk(parts)[part]
+
+    found = Weights()
+    for name, stack in stored.items():
+        if not (match := _STACKED.fullmatch(name)):
+            found[name] = stack
+            continue
+        roles, (height, *width) = match[2].split("_"), stack.shape[1:] or (1,)
+        for index, (part, role) in product(range(stack.shape[0]), enumerate(roles)):
+            read = partial(piece, stack, index, part, len(roles))
+            own = replace(stack, shape=(height // len(roles), *width), read=read)
+            found[f"{match[1]}.{index}.{role}_proj.{match[3]}"] = own
+    return found
 
 
 def _first_that_fits(module: Module, groups: list[Settings]) -> Quantized:

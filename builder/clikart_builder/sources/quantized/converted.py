@@ -17,13 +17,15 @@ from clikart_builder.sources.weights import Weight, Weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Experts(Weight):
-    """Each has a `factor` of its own, so they cannot be one `Quantized`."""
+class Experts(Weight):
+    """Each has a `factor` or an `order` of its own, so they cannot be one `Quantized`."""
 
     experts: list[Quantized]
+    transposed: bool
 
     def bind(self, placeholder: ir.Value, transposed: bool) -> None:
-        replace_value(placeholder, op.Concat(*map(Dequantized, self.experts), axis=0))
+        each = (Dequantized(expert, transposed=self.transposed) for expert in self.experts)
+        replace_value(placeholder, op.Concat(*each, axis=0))
 
 
 def keep_quantized(model: Any, stored: Weights, weights: Weights) -> Weights:
@@ -39,8 +41,10 @@ def keep_quantized(model: Any, stored: Weights, weights: Weights) -> Weights:
     with suppress(Exception):  # A conversion that needs the real width may raise anything.
         moved = by_parameter(model, {name: numbered.get(w, w) for name, w in stored.items()})
         for name, own in parts.items():
-            quantized = [part.quantized for part in own if isinstance(part, QuantizedWeight)]
-            weights[name] = _joined(weights[name], quantized, moved[name].read().numpy())
+            numbers = moved[name].read().numpy()
+            rows = numbers[..., 0] // 2
+            if np.array_equal(numbers, np.stack([2 * rows, 2 * rows + 1], axis=-1)):
+                weights[name] = joined(weights[name], own, rows)
     return weights
 
 
@@ -54,27 +58,36 @@ def _numbered(weight: Weight, start: int) -> Weight:
     return Weight(tuple(numbers.shape), numbers.dtype, numbers.clone, weight.sources)
 
 
-def _joined(weight: Weight, parts: list[Quantized], numbers: np.ndarray) -> Weight:
-    """`weight` as it is, unless it is whole rows of parts that are alike."""
-    rows = numbers[..., 0] // 2
-    same_rows = np.array_equal(numbers, np.stack([2 * rows, 2 * rows + 1], axis=-1))
-    if not same_rows or len(set(map(_form, parts))) > 1:
+def joined(
+    weight: Weight, matrices: list[Weight], rows: np.ndarray, transposed: bool = False
+) -> Weight:
+    """`weight` in quantized form, if it is these `rows` of quantized `matrices` that are alike."""
+    parts = [w.quantized for w in matrices if isinstance(w, QuantizedWeight) and _is_matrix(w)]
+    shape = (*weight.shape[:-2], *weight.shape[:-3:-1]) if transposed else weight.shape
+    if len(parts) < len(matrices) or len(set(map(_form, parts))) > 1:
         return weight
-    if (*rows.shape, parts[0].shape[1]) != weight.shape:
+    if (*rows.shape, parts[0].shape[1]) != shape:
         return weight
     owners = np.repeat(np.arange(len(parts)), [part.shape[0] for part in parts])[rows]
     factors = np.array([part.factor for part in parts])[owners]
-    if rows.ndim == 2 and np.ptp(factors) and not np.ptp(factors, axis=1).any():
-        zeros = any(part.zeros for part in parts)
+    kinds: dict[tuple, int] = {}
+    inputs = np.array([kinds.setdefault(inputs_of(part), len(kinds)) for part in parts])[owners]
+    zeros = any(part.zeros for part in parts)
+    if np.ptp(inputs, axis=-1).any():
+        return weight
+    if rows.ndim == 2 and (np.ptp(inputs) or (np.ptp(factors) and not np.ptp(factors, 1).any())):
         experts = [_rows_of(parts, own[None], zeros) for own in rows]
-        return _Experts(weight.shape, weight.dtype, weight.read, weight.sources, experts=experts)
-    joined = _rows_of(parts, rows, any(part.zeros for part in parts))
-    return QuantizedWeight.of(joined, weight.sources, transposed=False)
+        plain = weight.shape, weight.dtype, weight.read, weight.sources
+        return Experts(*plain, experts=experts, transposed=transposed)
+    return QuantizedWeight.of(_rows_of(parts, rows, zeros), weight.sources, transposed)
 
 
 def _form(part: Quantized) -> tuple:
-    inputs = (read().tobytes() if read else None for read in (part.order, part.input_factors))
-    return part.element, part.shape[1], part.block[1], part.scale_type, *inputs
+    return part.element, part.shape[1], part.block[1], part.scale_type
+
+
+def inputs_of(part: Quantized) -> tuple:
+    return tuple(read().tobytes() if read else None for read in (part.order, part.input_factors))
 
 
 def _rows_of(parts: list[Quantized], rows: np.ndarray, zeros: bool) -> Quantized:

@@ -1,21 +1,25 @@
 """Finds a checkpoint's quantization method, and puts its weights in place of their tensors."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rich.filesize import decimal
 from transformers.pytorch_utils import Conv1D
 
 from clikart_builder.graph.quantized import Quantized
 from clikart_builder.model_files import SourceError, first_line, read_json
-from clikart_builder.sources.quantized.compressed_tensors import compressed_tensors
+from clikart_builder.sources.quantized.adapted import Adapted
+from clikart_builder.sources.quantized.compressed_tensors import compressed_tensors, unstacked
+from clikart_builder.sources.quantized.converted import Experts
 from clikart_builder.sources.quantized.floats import fp8, mxfp4
 from clikart_builder.sources.quantized.gptq import awq, gptq
 from clikart_builder.sources.quantized.modelopt import modelopt
 from clikart_builder.sources.quantized.module import Module, QuantizedWeight, Settings, Unsupported
-from clikart_builder.sources.weights import Weights
+from clikart_builder.sources.weights import Weight, Weights
 
 _METHODS: dict[str, Callable[[Settings, Weights], Iterator[tuple[Module, Quantized]]]] = {
     "awq": awq,
@@ -30,16 +34,20 @@ _METHODS: dict[str, Callable[[Settings, Weights], Iterator[tuple[Module, Quantiz
 _NOT_WEIGHTS = re.compile(r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|[kv]_proj\.[kv]_bias)$")
 
 
-def decode_quantized(folder: Path, config: dict[str, Any], stored: Weights) -> Weights:
-    """Which modules are quantized is read from their tensors, never from a list of exceptions."""
+def decode_quantized(
+    folder: Path, config: dict[str, Any], stored: Weights
+) -> tuple[str | None, Weights]:
+    """The method, and the weights. Which are quantized is read from their tensors alone."""
     if (settings := _settings(folder, config)) is None:
-        return stored
-    method, weights = str(settings.get("quant_method")).lower(), dict(stored)
+        return None, stored
+    method = str(settings.get("quant_method")).lower()
+    stored = unstacked(stored) if method == "compressed-tensors" else stored
+    weights = dict(stored)
     try:
         if method not in _METHODS:
             raise Unsupported(f"the quant_method {settings.get('quant_method')!r}")
         for module, quantized in _METHODS[method](settings, stored):
-            weights |= _in_place(module, quantized, weights, transposed=method == "mxfp4")
+            weights |= _in_place(module, quantized, weights)
     except Unsupported as error:
         raise SourceError(
             f"{folder} is quantized in a way that is not supported: it has {error}. The formats "
@@ -56,7 +64,7 @@ def decode_quantized(folder: Path, config: dict[str, Any], stored: Weights) -> W
         if near := next((k for k in weights if k.startswith(owner) and k.endswith("weight")), None):
             sources = weights[near].sources + weights.pop(name).sources
             weights[near] = replace(weights[near], sources=sources)
-    return weights
+    return method, weights
 
 
 def as_in_model(model: Any, weights: Weights) -> Weights:
@@ -71,6 +79,29 @@ def as_in_model(model: Any, weights: Weights) -> Weights:
     return weights
 
 
+def is_quantized(weight: Weight) -> bool:
+    return isinstance(weight, QuantizedWeight | Experts | Adapted)
+
+
+def quantization_notes(weights: Weights, decoded: Weights) -> list[str]:
+    """What became of the `decoded` tensors, where that costs memory or time."""
+    sources = {weight.sources[0] for weight in decoded.values() if is_quantized(weight)}
+    floats = [n for n, w in weights.items() if sources & {*w.sources} and not is_quantized(w)]
+    adapted, notes = sum(isinstance(weight, Adapted) for weight in weights.values()), []
+    if adapted:
+        notes.append(
+            f"{adapted} quantized weights keep their size, with the adapter's two small products "
+            "beside each. That is exact, and slower than a model quantized after the merge."
+        )
+    if floats:
+        size = decimal(2 * sum(math.prod(weights[name].shape) for name in floats))
+        notes.append(
+            f"{len(floats)} quantized weights, such as {floats[0]}, become floats, which take "
+            f"{size} in 16 bits: an adapter changes them, or transformers joins or rearranges them."
+        )
+    return notes
+
+
 def _others_are_linear(model: Any, weights: Weights) -> bool:
     """A square weight does not show how it lies, so the others decide."""
     return not any(
@@ -81,15 +112,15 @@ def _others_are_linear(model: Any, weights: Weights) -> bool:
     )
 
 
-def _in_place(module: Module, quantized: Quantized, weights: Weights, transposed: bool) -> Weights:
+def _in_place(module: Module, quantized: Quantized, weights: Weights) -> Weights:
     for name in module.used:
         weights.pop(name, None)
-    sources = tuple(module.used)
+    sources = tuple(source for name in module.used for source in module.stored[name].sources)
     # Older GPTQ gives every layer a bias, of zeros where the model has none.
     if (bias := weights.get(f"{module.prefix}bias")) and not bias.read().any():
         sources += bias.sources
-    name = f"{module.prefix}weight" if module.prefix.endswith(".") else module.prefix
-    return {name: QuantizedWeight.of(quantized, sources, transposed)}
+    name = f"{module.prefix}weight" if module.prefix.endswith(".") else module.name
+    return {name: QuantizedWeight.of(quantized, sources, module.transposed)}
 
 
 def _settings(folder: Path, config: dict[str, Any]) -> Settings | None:

@@ -31,6 +31,7 @@ def mxfp4(settings: Settings, stored: Weights) -> Iterator[tuple[Module, Quantiz
         blocks = module["_blocks"]
         if len(blocks.shape) != 4 or blocks.shape[-1] != 16:
             module.refuse(f"MXFP4 blocks of shape {list(blocks.shape)}")
+        module.transposed = True
         yield module, module.plain(_in_rows(blocks), module["_scales"], (1, 32))
 
 

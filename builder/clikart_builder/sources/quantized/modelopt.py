@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
 
 from clikart_builder.graph.quantized import Activations, Element, Quantized
 from clikart_builder.sources.quantized.module import Module, Settings, Unsupported, array, modules
-from clikart_builder.sources.weights import Weights
+from clikart_builder.sources.weights import Weight, Weights
 
 # For each algorithm: the weights' type, their usual block, and the activations' type.
 _ALGORITHMS: dict[str, tuple[Element, int | None, Element | None]] = {
@@ -24,6 +26,7 @@ _ALGORITHMS: dict[str, tuple[Element, int | None, Element | None]] = {
     "W4A16_NVFP4": ("fp4", 16, None),
     "W4A8_NVFP4_FP8": ("fp4", 32, "fp8"),
     "MXFP4": ("fp4", 32, "fp4"),
+    "W4A16_MXFP4": ("fp4", 32, None),
     "W4A8_MXFP4_FP8": ("fp4", 32, "fp8"),
 }
 
@@ -33,8 +36,7 @@ def modelopt(settings: Settings, stored: Weights) -> Iterator[tuple[Module, Quan
     for scheme in layers.values() or [settings]:
         if scheme.get("quant_algo") not in (*_ALGORITHMS, None):
             raise Unsupported(f"ModelOpt's {scheme['quant_algo']} weights")
-    for module in modules(stored, ".weight_scale"):
-        module = Module(stored, f"{module.prefix}.")
+    for module in modules(stored, "weight_scale"):
         # A mixed checkpoint may name a whole group of experts.
         owners = [module.name.rsplit(".", up)[0] for up in range(3)]
         scheme = next((layers[name] for name in owners if name in layers), settings)
@@ -46,10 +48,13 @@ def modelopt(settings: Settings, stored: Weights) -> Iterator[tuple[Module, Quan
 def _weight(module: Module, scheme: Settings) -> Quantized:
     algorithm = scheme["quant_algo"]
     element, size, inputs = _ALGORITHMS[algorithm]
-    codes, scales = module["weight"], module["weight_scale"]
+    module.transposed = module.prefix.endswith("_")
+    codes = module.stored[module.name] if module.transposed else module["weight"]
+    scales = module["weight_scale"]
+    module.used |= dict.fromkeys(codes.sources)
     factor = module.number("weight_scale_2") or 1.0
     size = size and (scheme.get("group_size") or size)
-    if element == "int4":
+    if element == "int4" and not module.transposed:
         n, k = 2 * codes.shape[0], codes.shape[1]
 
         def read() -> np.ndarray:
@@ -61,7 +66,8 @@ def _weight(module: Module, scheme: Settings) -> Quantized:
         weight = module.scaled(element, (n, k), read, scales, (1, k // scales.shape[-1]))
     else:
         block = (size if algorithm == "FP8_PB_WO" else 1, size) if size else None
-        weight = replace(module.plain(codes, scales, block), factor=factor)
+        read_as = partial(_stacked, module) if module.transposed else module.plain
+        weight = replace(read_as(codes, scales, block), factor=factor)
     if weight.element != element:
         module.refuse(f"{weight.element} codes under the algorithm {algorithm}")
     scale, smoothing = module.number("input_scale"), module.get("pre_quant_scale")
@@ -72,3 +78,19 @@ def _weight(module: Module, scheme: Settings) -> Quantized:
         input_factors=(lambda: array(smoothing)) if smoothing else None,
         activations=Activations(inputs, scale, size) if inputs else None,
     )
+
+
+def _stacked(
+    module: Module, codes: Weight, scales: Weight, block: tuple[int, int] | None
+) -> Quantized:
+    """The experts of Llama 4 and gpt-oss: `[experts, K, N]`, with no ".weight" in their names."""
+    if scales.dtype == torch.uint8:  # The MX formats have their blocks along N there.
+        return module.plain(codes, scales, block).swapped()
+    return module.plain(_swapped(codes), _swapped(scales), block)
+
+
+def _swapped(weight: Weight) -> Weight:
+    if len(weight.shape) != 3:
+        return weight
+    experts, k, n = weight.shape
+    return replace(weight, shape=(experts, n, k), read=lambda: weight.read().mT)

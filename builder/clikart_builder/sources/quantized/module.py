@@ -53,6 +53,8 @@ class Module:
 
     def __init__(self, stored: Weights, prefix: str) -> None:
         self.stored, self.prefix = stored, prefix
+        self.transposed = False
+        """The model's parameter is `[..., K, N]`."""
         self.used: dict[str, None] = {}
 
     @property
@@ -103,6 +105,11 @@ class Module:
     ) -> Quantized:
         """`scales` lie as the blocks do, but for axes of size 1. As uint8 they are E8M0."""
         *experts, n, k = shape
+        if experts and np.prod(scales.shape) == 1:
+            one = scales.read
+            scales = replace(
+                scales, shape=(*experts,), read=lambda: one().flatten().repeat(experts)
+            )
         if block is None:
             block = (n if np.prod(scales.shape) == np.prod(experts) else 1), k
         dtype = _E8M0 if scales.dtype == torch.uint8 else from_torch_dtype(scales.dtype)

@@ -82,10 +82,11 @@ def _int4(rows: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_row(rows: torch.Tensor, element: Element) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's largest weight becomes the type's largest number."""
-    largest = 127 if element == "int8" else torch.finfo(torch.float8_e4m3fn).max
-    scales = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / largest
-    scaled = (rows / scales).contiguous()
-    if element == "int8":
-        return scaled.round().to(torch.int8).numpy(), scales.numpy()
-    return scaled.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), scales.numpy()
+    """The quantizer of compressed-tensors, as llm-compressor runs it for W8A16 and FP8."""
+    from compressed_tensors import quantization as library
+
+    kind = "int" if element == "int8" else "float"
+    how = library.QuantizationArgs(num_bits=8, type=kind, strategy="channel")
+    scales, _ = library.utils.calculate_qparams(rows.amin(1, True), rows.amax(1, True), how)
+    codes = library.quantize(rows, scales, None, how, dtype=how.pytorch_dtype()).contiguous()
+    return (codes if element == "int8" else codes.view(torch.uint8)).numpy(), scales.numpy()

@@ -50,7 +50,7 @@ def _alone(product: Product) -> ExpertsParams:
         experts=product.weights.shape[0],
         top_k=product.top_k,
         up=product.matrices,
-        input_per_choice=product.per_choice,
+        input_per_choice=product.per_choice or product.arranges_input,
     )
 
 
@@ -72,6 +72,9 @@ def _joined(
             return None
     if len({(_alone(product), origin(product.x)) for product in first}) > 1 or len(first) > 2:
         return None
+    # The graph arranges an input, so it must pass there, and serve one product.
+    if any(product.arranges_input for product in (down, *(first if first[1:] else ()))):
+        return None
     params = replace(_alone(first[0]), down=down.matrices)
     for order in permutations(first) if down.weights.shape[0] == params.experts else ():
         if found := measure(survey, order, down, params):
@@ -81,8 +84,14 @@ def _joined(
 
 def _match(survey: Survey, params: ExpertsParams, products: dict[str, Product]) -> Match:
     up, replaces = products["up"], products.get("down", products["up"]).out
-    x = op.Reshape(up.x, [-1, *[up.top_k] * up.per_choice, params.up.columns])
     choices = op.Cast(op.Reshape(up.choices, [-1, up.top_k]), to=INT32)
+    x = op.Reshape(up.x, [-1, *[up.top_k] * up.per_choice, params.up.columns])
+    if up.arranges_input and not up.per_choice:
+        x = op.Expand(op.Unsqueeze(x, [1]), [1, up.top_k, 1])
+    if (factors := up.input_factors) is not None:
+        x = op.Mul(x, op.Gather(factors, choices))
+    if (order := up.order) is not None:
+        x = op.GatherElements(x, op.Gather(order, choices), axis=2)
     weights = ExpertWeights(
         {name: product.weights for name, product in products.items()},
         {name: product.bias for name, product in products.items() if product.bias},

@@ -38,6 +38,19 @@ class Product:
     def matrices(self) -> Matrices:
         return replace(self.weights.matrices, bias=self.bias is not None)
 
+    @property
+    def order(self) -> np.ndarray | None:
+        """`[experts, columns]`, as are `input_factors`."""
+        return self.weights.for_inputs("order", np.arange(self.matrices.columns, dtype=np.int32))
+
+    @property
+    def input_factors(self) -> np.ndarray | None:
+        return self.weights.for_inputs("input_factors", np.ones(self.matrices.columns, np.float32))
+
+    @property
+    def arranges_input(self) -> bool:
+        return self.order is not None or self.input_factors is not None
+
 
 def find_products(survey: Survey) -> list[Product]:
     """Each after those that it reads."""

@@ -1,5 +1,6 @@
 """The experts' weights as a graph holds them, and as the op stores them."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,6 +45,15 @@ class Stack:
         if self.transposed or len(formats) > 1:
             return Matrices(rows=rows, columns=columns)
         return formats.pop()
+
+    def for_inputs(self, field: str, default: np.ndarray) -> np.ndarray | None:
+        """Each expert's `Quantized.order` or `input_factors`, which the op's kernels leave out."""
+        reads = [getattr(part, field, None) for part in self.parts]
+        if self.matrices.element == "float" or not any(reads):
+            return None
+        tables = np.stack([read() if read else default for read in reads]).astype(default.dtype)
+        sizes = [math.prod(p.shape) for p in self.parts if isinstance(p, Quantized)]
+        return tables.repeat([size // math.prod(self.shape[1:]) for size in sizes], 0)
 
     def read(self) -> dict[str, torch.Tensor]:
         """The tensors that `matrices.weights` names."""
@@ -113,9 +123,8 @@ def swaps_last_axes(transpose: ir.Node, rank: int) -> bool:
 
 
 def _format(part: ir.TensorProtocol | Quantized, rows: int, columns: int) -> Matrices:
-    """The kernels do not reorder or rescale their input, so a weight that asks for it is plain."""
     plain = Matrices(rows=rows, columns=columns)
-    if not isinstance(part, Quantized) or part.order or part.input_factors or columns % 2:
+    if not isinstance(part, Quantized) or columns % 2:
         return plain
     if part.shape[-1] != columns or (part.shape[-2] != rows and rows % part.block[0]):
         return plain
