@@ -80,7 +80,7 @@ def open_bundle(
 
     def executors(cache: KVCache) -> Executors:
         return Executors(
-            manifest.ops,
+            manifest.ops_on(name),
             cache.pools,
             kernels=name != host.CPU,
             dtype=dtype,

@@ -62,6 +62,8 @@ class Artifact:
     """What one backend runs."""
 
     program: Program
+    ops: tuple[AnyOp, ...] | None = None
+    """In place of the manifest's, where its attention is fused. Their states are the same."""
     dtype: str
     attention_dtype: str
     """The type of the ops' inputs and outputs, and of the cache."""
@@ -139,6 +141,9 @@ class Manifest:
     @property
     def layers(self) -> Sequence[Spec]:
         return cache_layers(self.layout, self.signature, self.ops)
+
+    def ops_on(self, backend: str) -> tuple[AnyOp, ...]:
+        return self.artifacts[backend].ops or self.ops
 
     @property
     def encoder_len(self) -> int | None:

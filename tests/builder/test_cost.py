@@ -54,8 +54,8 @@ class TestRealRtx:
         assert artifact.cost.weight_bytes == pytest.approx(
             2 * sum(w.size for w in weights), rel=0.02
         )
-        # A Llama layer takes 9 kernels and attention. The embedding and the head take a few more.
-        assert 2 * 10 < artifact.cost.kernels_per_step <= 2 * 10 + 5
+        # A Llama layer takes 7 kernels and attention. The embedding and the head take a few more.
+        assert 2 * 8 < artifact.cost.kernels_per_step <= 2 * 8 + 5
         assert artifact.gpu is None
 
     def test_builds_side_by_side_each_get_their_own_figures(self, tmp_path, monkeypatch):

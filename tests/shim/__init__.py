@@ -28,7 +28,8 @@ KERNELS = {"attention": 0, "append": 1, "feed": 0, "summarize": 1, "draw": 2}  #
 
 class Counts(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("launches", "bytes_read", "bank_conflicts", "products")
+        (name, ctypes.c_int64)
+        for name in ("launches", "bytes_read", "bank_conflicts", "products", "trips")
     )
 
 

@@ -1,6 +1,10 @@
 // Blocks run one after another in shuffled order, and a block's threads are fibers. One warp at a
 // time runs as far ahead as the barriers let it, its lanes in shuffled order, which is the schedule
 // most likely to expose a missing barrier. Fences between blocks are beyond it.
+//
+// Each thread has a clock that counts trips to memory. A read arrives one trip after it starts, or
+// after the block's own write to that place has arrived. Waiting for it moves the clock there, and
+// threads that meet take the latest of their clocks. So it follows every chain of dependent reads.
 #include "machine.h"
 
 #include <immintrin.h>
@@ -12,6 +16,7 @@
 #include <deque>
 #include <numeric>
 #include <random>
+#include <unordered_map>
 #include <vector>
 
 #if defined(__SANITIZE_ADDRESS__)
@@ -49,7 +54,7 @@ enum class State { READY, AT_WARP, AT_BLOCK, DONE };
 
 struct Copy {
   u32 target;
-  int group;
+  int group, arrival;
   char bytes[16];
 };
 
@@ -57,7 +62,8 @@ struct Fiber {
   void* stack_pointer;
   State state;
   std::deque<Copy> copies;
-  int groups;
+  int groups, clock;
+  bool has_multiplied;
   std::vector<u32> copy_targets;  // since the warp last met
   // The warp instruction that it waits in, and its operands.
   void (*instruction)(Fiber* lanes);
@@ -76,6 +82,7 @@ u32 shared_size;
 Counts* counts;
 const char* fault;
 std::minstd_rand generator;
+std::unordered_map<uintptr_t, int> written;  // when the block's writes arrive, by 16-byte chunk
 
 Fiber& self() { return fibers[now.thread]; }
 
@@ -125,6 +132,12 @@ void count_copy_conflicts(Fiber* lanes) {
   }
 }
 
+void align_clocks(Fiber* first, int count) {
+  int latest = 0;
+  for (int i = 0; i < count; ++i) latest = std::max(latest, first[i].clock);
+  for (int i = 0; i < count; ++i) first[i].clock = latest;
+}
+
 // Runs a warp until all of it has ended or waits for the block.
 void run_warp(int warp) {
   Fiber* lanes = fibers + 32 * warp;
@@ -142,6 +155,7 @@ void run_warp(int warp) {
         fault = "the lanes of a warp did not all reach the same warp instruction";
       lanes[i].state = State::READY;
     }
+    align_clocks(lanes, 32);
     if (!fault) lanes[0].instruction(lanes);
   }
 }
@@ -156,8 +170,9 @@ void run_block(int threads) {
     fibers[i].stack_pointer = top - 8;
     fibers[i].state = State::READY;
     fibers[i].copies.clear();
-    fibers[i].groups = 0;
+    fibers[i].groups = fibers[i].clock = fibers[i].has_multiplied = 0;
   }
+  written.clear();
   std::vector<int> warps(threads / 32);
   std::iota(warps.begin(), warps.end(), 0);
   while (!fault) {
@@ -167,6 +182,7 @@ void run_block(int threads) {
         std::count_if(fibers, fibers + threads, [](Fiber& f) { return f.state == State::DONE; });
     if (ended == threads || fault) return;
     if (ended) fault = "some threads ended while others wait at a barrier";
+    align_clocks(fibers, threads);
     for (int i = 0; i < threads; ++i) fibers[i].state = State::READY;
   }
 }
@@ -217,6 +233,8 @@ void do_mma(Fiber* lanes) {
       static_cast<float*>(lanes[lane].output)[i] +=
           c[(lane >> 2) + (i >= 2 ? 8 : 0)][lane % 4 * 2 + (i & 1)];
   ++counts->products;
+  if (!lanes[0].has_multiplied) counts->trips = std::max<i64>(counts->trips, lanes[0].clock);
+  lanes[0].has_multiplied = true;
 }
 
 }  // namespace
@@ -255,16 +273,29 @@ u32 shuffle(u32 value, int source_lane) {
   return self().result;
 }
 
-void count_read(const void* address, int bytes) {
+int start_read(const void* address, int bytes) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) fault = "a global address is misaligned";
   counts->bytes_read += bytes;
+  const auto write = written.find(reinterpret_cast<uintptr_t>(address) / 16);
+  return std::max(self().clock, write == written.end() ? 0 : write->second) + 1;
+}
+
+void wait_until(int trip) { self().clock = std::max(self().clock, trip); }
+
+void start_write(const void* address) {
+  written[reinterpret_cast<uintptr_t>(address) / 16] = self().clock + 1;
+}
+
+void store_shared(u32 target, const void* chunk) {
+  std::memcpy(shared_chunk(target), chunk, 16);
+  self().copy_targets.push_back(target);
 }
 
 // The source is read at once, the target is garbage from now on, and the data arrive at the wait.
 void copy_async(u32 target, const void* source, bool valid) {
-  Copy copy{target, self().groups, {}};
+  Copy copy{target, self().groups, 0, {}};
   if (valid) {
-    count_read(source, 16);
+    copy.arrival = start_read(source, 16);
     std::memcpy(copy.bytes, source, 16);
   }
   std::memset(shared_chunk(target), 0xff, 16);
@@ -276,8 +307,10 @@ void commit_copies() { ++self().groups; }
 
 void wait_copies(int pending) {
   auto& copies = self().copies;
-  for (; !copies.empty() && copies.front().group < self().groups - pending; copies.pop_front())
+  for (; !copies.empty() && copies.front().group < self().groups - pending; copies.pop_front()) {
     std::memcpy(shared_chunk(copies.front().target), copies.front().bytes, 16);
+    wait_until(copies.front().arrival);
+  }
 }
 
 void load_matrices(u32* registers, int count, bool transposed, u32 row) {

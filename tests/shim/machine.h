@@ -19,7 +19,11 @@ void sync_warp();
 bool any_lane(bool condition);
 u32 shuffle(u32 value, int source_lane);
 
-void count_read(const void* address, int bytes);
+// Time is counted in trips to memory. A read returns the trip after which its data are there.
+int start_read(const void* address, int bytes);
+void wait_until(int trip);
+void start_write(const void* address);
+void store_shared(u32 target, const void* chunk);
 void copy_async(u32 target, const void* source, bool valid);
 void commit_copies();
 void wait_copies(int pending);
@@ -34,8 +38,9 @@ u32 encode(float value, bool bf16);
 struct Counts {
   i64 launches;
   i64 bytes_read;      // from global memory
-  i64 bank_conflicts;  // in ldmatrix and cp.async: the passes beyond one per 128 bytes
+  i64 bank_conflicts;  // in ldmatrix, cp.async and store_shared: the passes beyond one per 128 bytes
   i64 products;        // mma instructions
+  i64 trips;           // to memory, one after another, before a warp's first mma: the most
 };
 
 // Returns null, or what the kernel did wrong.

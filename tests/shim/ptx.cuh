@@ -3,6 +3,7 @@
 #pragma once
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "machine.h"
 
@@ -42,13 +43,33 @@ inline float from_lane_xor(float value, int mask) {
 
 template <class T>
 T load_constant(const T* address) {
-  shim::count_read(address, sizeof(T));
+  shim::wait_until(shim::start_read(address, sizeof(T)));
   return *address;
 }
 template <class T>
 T load_coherent(const T* address) { return load_constant(address); }
 template <class T>
-void store_coherent(T* address, T value) { *address = value; }
+void store_coherent(T* address, T value) {
+  shim::start_write(address);
+  *address = value;
+}
+
+template <int WORDS>
+class Pending {
+ public:
+  void start(const void* address, bool valid) {
+    if (!valid) return;
+    arrival = shim::start_read(address, sizeof(words));
+    std::memcpy(words, address, sizeof(words));
+  }
+  u32 operator[](int word) const { return shim::wait_until(arrival), words[word]; }
+
+ private:
+  u32 words[WORDS] = {};
+  int arrival = 0;
+};
+
+inline void store_shared(u32 target, uint4 chunk) { shim::store_shared(target, &chunk); }
 
 inline u32 count_up(u32* counter, u32 last) {
   const u32 before = *counter;
@@ -89,4 +110,5 @@ u32 permute_bytes(u32 low, u32 high) {
 
 inline float flushed(float x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.f, x) : x; }
 inline float fast_exp2(float x) { return flushed(std::exp2(flushed(x))); }
+inline float fast_rsqrt(float x) { return 1.f / std::sqrt(flushed(x)); }
 inline float fast_reciprocal(float x) { return flushed(1.f / flushed(x)); }

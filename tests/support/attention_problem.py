@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from clikart_plugins.indices import HostIndices, IndexBuffers, StepIndices
-from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention, RotaryAttention
 from clikart_plugins.ops.attention.planning.balance import ragged
 from clikart_plugins.ops.attention.reference import plain_attention
 from clikart_plugins.state import LayerPool
@@ -18,6 +18,24 @@ KEY_SCALE, VALUE_SCALE = 0.011, 0.017
 def layer(heads, kv_heads, head_dim, **features):
     features.setdefault("scale", head_dim**-0.5)
     return AttentionParams(heads=heads, kv_heads=kv_heads, head_dim=head_dim, **features)
+
+
+def fused(params, rotary_dim=0, *, interleaved=False, norm=False, by_kv_head=False):
+    """`params` on one product: q, k and v whole or by KV head, between columns that it skips."""
+    size, group = params.head_dim, params.heads // params.kv_heads
+    steps, sizes = (group * size, size), (params.heads * size, params.kv_heads * size)
+    if by_kv_head:
+        steps, sizes = ((group + 2) * size,) * 2, (group * size, size)
+    fields = {name: value for name, value in vars(params).items() if name != "kind"}
+    fields |= {"q_columns": (8, steps[0], size), "k_columns": (8 + sizes[0], steps[1])}
+    fields |= {"v_columns": (8 + sum(sizes), steps[1])}
+    fields |= {"width": (params.heads + 2 * params.kv_heads) * size + 24}
+    if norm:
+        q_norm, k_norm = map(tuple, np.random.default_rng(0).normal(0.5, 1, (2, size)).tolist())
+        fields |= {"q_norm": q_norm, "k_norm": k_norm, "epsilon": 0.05}
+    if rotary_dim:
+        return RotaryAttention(**fields, rotary_dim=rotary_dim, interleaved=interleaved)
+    return FusedAttention(**fields)
 
 
 def scattered_indices(past, new, page_size=16, shared=(), seed=0):
@@ -79,6 +97,9 @@ class Problem:
         )
         for tensor in (self.q, self.k, self.v):
             tensor[self.tokens :] = torch.nan
+        self.inputs = self.q, self.k, self.v
+        if isinstance(params, FusedAttention):
+            self._fuse()
 
         # Where each key of each sequence lies, end to end.
         self.page_size = page_size or int(self.lengths.max())
@@ -117,7 +138,8 @@ class Problem:
 
     def run(self, attention, layer=0):
         out = torch.full_like(self.q, torch.nan)
-        attention.run(layer, self.q, self.k, self.v, out)
+        flat = isinstance(self.params, FusedAttention)
+        attention.run(layer, *self.inputs, out.flatten(1) if flat else out)
         return out
 
     def keys_and_values(self, keys=slice(None), dtype=None):
@@ -142,6 +164,34 @@ class Problem:
             k, v = self.keys_and_values(slice(*keys[b]), dtype)
             outputs.append(plain_attention(self.params, q, k, v).float())
         return torch.cat(outputs)
+
+    def _fuse(self):
+        """Puts q, k and v in one product, and makes q and k what PyTorch's norm and rotary give."""
+        params, size = self.params, self.params.head_dim
+        qkv = self.q.new_full((len(self.q), params.width), torch.nan)
+        for head in range(params.heads):
+            at = np.dot(params.q_columns, (1, *divmod(head, params.heads // params.kv_heads)))
+            qkv[:, at : at + size] = self.q[:, head]
+        for columns, heads in ((params.k_columns, self.k), (params.v_columns, self.v)):
+            for head in range(params.kv_heads):
+                qkv[:, (at := np.dot(columns, (1, head))) : at + size] = heads[:, head]
+        self.inputs, parts = (qkv,), [self.q.float(), self.k.float()]
+        if params.epsilon:
+            weights = torch.tensor([params.q_norm, params.k_norm], device=self.device)
+            parts = [
+                torch.rms_norm(x, [size], w, params.epsilon)
+                for x, w in zip(parts, weights, strict=True)
+            ]
+        if rotary_dim := getattr(params, "rotary_dim", 0):
+            angles = 9 * self._random(1, len(qkv), rotary_dim // 2).float()
+            tables = angles.cos(), angles.sin()
+            how = {"interleaved": params.interleaved, "rotary_embedding_dim": rotary_dim}
+            rotate = torch.onnx.ops.rotary_embedding
+            parts = [
+                rotate(x.swapaxes(0, 1)[None], *tables, **how)[0].swapaxes(0, 1) for x in parts
+            ]
+            self.inputs = qkv, torch.cat(tables, -1)[0]
+        self.q, self.k = (part.to(self.dtype).contiguous() for part in parts)
 
     def _random(self, *shape):
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=self.dtype)

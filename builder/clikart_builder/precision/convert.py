@@ -187,14 +187,17 @@ class _Narrower:
         self._forms[wide, dtype] = value
         if cache:
             self._cache.add(wide)
+        if value.is_graph_output() or any(node.domain == DOMAIN for node, _ in readers):
+            wide.name, value.name = value.name, "narrow"
         if value.is_graph_output():
             assert value.graph is not None
-            wide.name, value.name = value.name, "narrow"
             value.graph.outputs[value.graph.outputs.index(value)] = wide
 
     def run_in(self, node: ir.Node, dtype: ir.DataType, *, cache: bool = False) -> None:
+        kind = OP_TYPES[node.op_type] if node.domain == DOMAIN else None
         for slot, value in enumerate(node.inputs):
-            if value is not None and value.dtype == FLOAT:
+            wide = kind and kind.inputs[slot] in kind.wide
+            if value is not None and value.dtype == FLOAT and not wide:
                 node.replace_input_with(slot, self.narrow(value, dtype))
                 if node.domain == DOMAIN:  # backends bind the op's inputs by name
                     self.take_name(value, dtype)

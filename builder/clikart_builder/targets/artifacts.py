@@ -1,7 +1,7 @@
 """Writes what each backend runs into the bundle."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from clikart_builder.graph.files import write_model, write_models
 from clikart_builder.graph.readers import quantized_weights
 from clikart_builder.graph.stored import widened_in_graph
 from clikart_builder.layouts.analysis import Analysis
+from clikart_builder.layouts.packed.attention.fuse import fuse_attention
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.meter import advance
 from clikart_builder.options import BuildOptions
@@ -26,6 +27,7 @@ from clikart_builder.targets.gpus import choose_targets, writer_for
 from clikart_builder.targets.plans import build_plans
 from clikart_builder.targets.plugin_graph import bind_plugins
 from clikart_builder.targets.reuse import Plans, Reuse
+from clikart_plugins.ops import AnyOp
 from clikart_trt.backends import host
 from clikart_trt.backends.tensorrt.library import load_library
 from clikart_trt.bundle.manifest import Artifact, Rounding, make_program
@@ -52,7 +54,7 @@ class ArtifactMaker:
         encoder = restate(own.model, writer) if own else None
         if activations := tuple(writer.quantized):
             with self.show.stage("Run the graph with int8 activations", passes=1):
-                rounding = self._rounding(model, "float32", activations, encoder)
+                rounding = self._rounding(model, self.analysis.ops, "float32", activations, encoder)
         graphs = self._split(widened_in_graph(model))
         files = [f"{host.CPU}/{index:03}.onnx" for index in range(len(graphs))]
         with self.show.stage("Write the CPU graph", len(graphs)):
@@ -63,7 +65,7 @@ class ArtifactMaker:
         if encoder:
             write_model(widened_in_graph(encoder), self.folder / CPU_FILE)
         return Artifact(
-            program=self._program(files),
+            program=self._program(files, self.analysis.ops),
             dtype="float32",
             attention_dtype="float32",
             activations=activations,
@@ -81,7 +83,10 @@ class ArtifactMaker:
         own = analysis.decoder.encoder
         if dtype == "auto" and ((signature.has_encoder and not own) or not signature.id_count):
             dtype = "bfloat16"  # The ranges follow from an encoder or embeddings that we never saw.
-        converted = convert(analysis.model, self.ranges, dtype, ids, cache)
+        model, ops, ranges = analysis.model, analysis.ops, self.ranges
+        if analysis.layout != "concat":
+            model, ops, ranges = fuse_attention(model, ops, ranges, analysis.limits.max_seq_len)
+        converted = convert(model, ranges, dtype, ids, cache)
         weights = quantized_weights(converted.model)
         targets = choose_targets(self.options.gpu, backend, weights, self.show.say)
         writer = writer_for(backend, targets, weights, dtype, self.folder)
@@ -89,15 +94,15 @@ class ArtifactMaker:
         encoder = sum_in_float32(restate(convert_encoder(own, dtype), writer)) if own else None
         activations = tuple(sorted(writer.quantized))
         with self.show.stage(f"Run the graph in {converted.dtype} on the CPU", passes=1):
-            rounding = self._rounding(model, converted.dtype, activations, encoder)
+            rounding = self._rounding(model, ops, converted.dtype, activations, encoder)
         if backend == host.TENSORRT and analysis.layout != "concat" and not self.options.piecewise:
-            bind_plugins(model, analysis.ops, analysis.layout)
+            bind_plugins(model, ops, analysis.layout)
             graphs = [model]
         else:
             graphs = self._split(model)
         with self.show.stage(f"Build for {backend} in {converted.dtype}", len(graphs)):
             files, costs = self._build(graphs, backend, targets)
-        cost, encoder_file = total_cost(costs, analysis.profiles, analysis.ops), None
+        cost, encoder_file = total_cost(costs, analysis.profiles, ops), None
         if own and encoder:
             with self.show.stage(f"Build the encoder for {backend}"):
                 encoder_file, more = build_encoder(
@@ -105,7 +110,8 @@ class ArtifactMaker:
                 )
             cost = with_encoder(cost, more)
         return Artifact(
-            program=self._program(files),
+            program=self._program(files, ops),
+            ops=None if ops == analysis.ops else ops,
             dtype=converted.dtype,
             attention_dtype=converted.attention_dtype,
             tensorrt_version=load_library(backend).version,
@@ -134,10 +140,16 @@ class ArtifactMaker:
         return self.reuse.plans(graphs, profiles, settings, self.folder, build)
 
     def _rounding(
-        self, model: ir.Model, dtype: str, activations: Sequence[str], encoder: ir.Model | None
+        self,
+        model: ir.Model,
+        ops: tuple[AnyOp, ...],
+        dtype: str,
+        activations: Sequence[str],
+        encoder: ir.Model | None,
     ) -> Rounding:
         tokens, answers = self.samples.tokens, self.samples.answers
-        arguments = self.analysis, model, dtype, tokens, answers, activations, encoder
+        analysis = replace(self.analysis, ops=ops)
+        arguments = analysis, model, dtype, tokens, answers, activations, encoder
         models = [model, encoder] if encoder else [model]
         kind = " ".join(["rounding", dtype, *activations])
         return self.reuse.rounding(kind, models, lambda: measure_rounding(*arguments))
@@ -145,5 +157,5 @@ class ArtifactMaker:
     def _split(self, model: ir.Model) -> list[ir.Model]:
         return [model] if self.analysis.layout == "concat" else piece_models(model)
 
-    def _program(self, files: Sequence[str]) -> Program:
-        return make_program(files, self.analysis.layout, self.analysis.signature, self.analysis.ops)
+    def _program(self, files: Sequence[str], ops: Sequence[AnyOp]) -> Program:
+        return make_program(files, self.analysis.layout, self.analysis.signature, ops)

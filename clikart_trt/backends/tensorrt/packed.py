@@ -28,7 +28,8 @@ class PackedEngines:
     def __init__(self, bundle: Bundle, backend: str, device: torch.device) -> None:
         self._manifest = bundle.manifest
         self._program = bundle.manifest.artifacts[backend].program
-        self._host = PluginHost(self._manifest.ops) if len(self._program.stages) == 1 else None
+        ops = bundle.manifest.ops_on(backend)
+        self._host = PluginHost(ops) if len(self._program.stages) == 1 else None
         with self._host.adopting() if self._host else nullcontext():
             self._engines = load_engines(bundle, backend, device)
         self._activations = Activations(device)

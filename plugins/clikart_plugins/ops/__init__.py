@@ -2,7 +2,13 @@
 
 from typing import get_args
 
-from clikart_plugins.ops.attention.params import AttentionParams, CrossAttention, SharedAttention
+from clikart_plugins.ops.attention.params import (
+    AttentionParams,
+    CrossAttention,
+    FusedAttention,
+    RotaryAttention,
+    SharedAttention,
+)
 from clikart_plugins.ops.base import Op
 from clikart_plugins.ops.experts.params import ExpertsParams
 from clikart_plugins.ops.recurrent.params import (
@@ -13,6 +19,8 @@ from clikart_plugins.ops.recurrent.params import (
 
 AnyOp = (
     AttentionParams
+    | FusedAttention
+    | RotaryAttention
     | SharedAttention
     | CrossAttention
     | ExpertsParams

@@ -48,9 +48,11 @@ class Op:
     """Activations in the op's 16-bit type, each with the tokens on its first axis."""
     integers: ClassVar[tuple[str, ...]] = ()
     """The inputs that are int32 instead. Never the first."""
+    wide: ClassVar[tuple[str, ...]] = ()
+    """Likewise, those that are float32."""
     outputs: ClassVar[tuple[str, ...]]
     stored: ClassVar[tuple[str, ...]] = ()
-    """The inputs that become its state's keys and values."""
+    """The inputs, or the values made from them, that become its state's keys and values."""
     attributes: ClassVar[dict[str, str]]
     """The fields that a plan stores, each as "int32" or "float32"."""
 

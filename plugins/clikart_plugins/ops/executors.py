@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from clikart_plugins.ops.attention.heads import SplitFirst
 from clikart_plugins.ops.attention.kernel import KernelAttention
-from clikart_plugins.ops.attention.params import AttentionParams
+from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_plugins.ops.base import Executor, Op, states_of
 from clikart_plugins.ops.experts.kernel import KernelExperts
@@ -86,9 +87,12 @@ class Executors:
             make = replaced.get(kind) or (usual.kernel if kernels else usual.reference)
             if weights and own[0] in weights:
                 make = partial(make, weights=[weights[index] for index in own])
-            executor = self.by_kind[kind] = make(
-                [ops[i] for i in own], [*map(pool_of.get, own)], dtype=dtype, max_tokens=max_tokens
-            )
+            layers, kept = [ops[i] for i in own], list[Any](map(pool_of.get, own))
+            executor = make(layers, kept, dtype=dtype, max_tokens=max_tokens)
+            fused = any(isinstance(op, FusedAttention) for op in layers)
+            if fused and not isinstance(executor, KernelAttention):
+                executor = SplitFirst(executor, layers, kept[0].keys.device)
+            self.by_kind[kind] = executor
             self._places |= {index: (executor, layer) for layer, index in enumerate(own)}
 
     def plan(self, step: StepIndices) -> None:

@@ -68,6 +68,7 @@ class PluginHost:
         """The caller keeps `executors` alive."""
         for executor in executors.by_kind.values():
             if not hasattr(executor, "enqueue"):
+                executor = getattr(executor, "executor", executor)
                 raise PluginError(
                     f"The plugin launches the CUDA kernels, and cannot use "
                     f"{type(executor).__name__}. Build with --piecewise to run another attention."

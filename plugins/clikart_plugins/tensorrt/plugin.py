@@ -59,9 +59,12 @@ class OpPlugin:
 
     def supports_format_combination(self, pos: int, in_out: list[Any], num_inputs: int) -> bool:
         trt, desc = self.trt, in_out[pos].desc
+        own = self._kind.inputs[pos] if pos < len(self._kind.inputs) else None
         if pos == 0:
             types = [trt.DataType.HALF, trt.DataType.BF16]
-        elif pos < len(self._kind.inputs) and self._kind.inputs[pos] not in self._kind.integers:
+        elif own in self._kind.wide:
+            types = [trt.DataType.FLOAT]
+        elif own and own not in self._kind.integers:
             types = [in_out[0].desc.type]
         elif pos < num_inputs:
             types = [trt.DataType.INT32]

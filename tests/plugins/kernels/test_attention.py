@@ -9,7 +9,7 @@ import torch
 from clikart_plugins.cuda.targets import TARGETS
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from tests.shim import ShimAttention
-from tests.support.attention_problem import Problem, layer
+from tests.support.attention_problem import Problem, fused, layer
 
 BF16 = torch.bfloat16
 SLOPES = tuple(2.0**-i for i in range(1, 7))
@@ -47,6 +47,13 @@ LAYERS = {
     "272-fp8-pages-of-5": (layer(4, 2, 272), {"fp8": True, "page_size": 5}),
     "latent-576": (layer(5, 1, 576, latent=True), {}),
     "latent-96-fp8": (layer(20, 1, 96, latent=True), {"fp8": True}),
+    "in-place": (fused(layer(6, 2, 64), by_kv_head=True), {}),
+    "rotary": (fused(layer(9, 3, 64), 64), {}),
+    "rotary-mqa": (fused(layer(20, 1, 64), 64), {}),
+    "rotary-continuous-window": (fused(layer(6, 2, 64, window=50), 64), {"page_size": None}),
+    "norm-rotary-fp8": (fused(layer(8, 2, 128), 128, norm=True), {"fp8": True, "dtype": BF16}),
+    "norm-partial-72": (fused(layer(4, 2, 72), 20, norm=True, by_kv_head=True), {"page_size": 5}),
+    "interleaved-256": (fused(layer(4, 2, 256), 64, interleaved=True), {}),
 }
 
 
@@ -59,7 +66,19 @@ def check(problem, make, **options):
     exact, allowed = problem.exact_and_allowed_error()
     assert (out[: problem.tokens] - exact).abs().max() <= allowed
     assert not out[problem.tokens :].any()
-    assert torch.equal(problem.arenas[0].view(torch.uint8), problem.appended.view(torch.uint8))
+    bits = torch.int8 if problem.fp8 else torch.int16
+    found, expected = problem.arenas[0], problem.appended
+    differs = found.view(bits) != expected.view(bits)
+    if getattr(problem.params, "rotary_dim", 0):
+        # Float32 sums in another order tip a few roundings of the new keys.
+        new = problem.page[problem.is_new], 0, slice(None), problem.row[problem.is_new]
+        ours, theirs = (
+            arena.view(bits)[new].view(arena.dtype).float() for arena in (found, expected)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=torch.finfo(found.dtype).eps, atol=1e-6)
+        assert differs[new].float().mean() < 0.01
+        differs[new] = False
+    assert not differs.any()
     assert not attention.counters.any()
     return attention, out
 
@@ -73,14 +92,15 @@ def test_matches_pytorch(machine, name, step):
 
 @pytest.mark.parametrize(("past", "new"), [(3000, 1), (900, 40), (0, 500)])
 def test_one_long_sequence_is_split_and_merged_the_same_way_each_time(machine, past, new):
-    problem = Problem(layer(4, 1, 64), [past], [new], device=machine.device)
+    problem = Problem(fused(layer(4, 1, 64), 64), [past], [new], device=machine.device)
     attention, first = check(problem, machine.attention)
     assert not attention.workspace.isnan().all()
     assert torch.equal(problem.run(attention), first)
 
 
 @pytest.mark.parametrize(
-    "name", ["gqa-64", "mqa", "gqa-128-fp8-bf16", "32-alibi-pages-of-4", "sinks", "latent-576"]
+    "name",
+    ["gqa-64", "mqa", "norm-rotary-fp8", "32-alibi-pages-of-4", "sinks", "latent-576", "rotary"],
 )
 @pytest.mark.parametrize("neighbour", [1, 20], ids=["decode", "mixed"])
 def test_shared_prefixes(machine, name, neighbour):
@@ -174,6 +194,8 @@ def test_the_tiles_of_a_gpu_with_little_shared_memory(name, step):
         "512",
         "latent-576",
         "long-chunks",
+        "rotary",
+        "norm-rotary-fp8",
     ],
 )
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from benchmarks.attention.cases import ragged_lengths
+from benchmarks.launches import LAYERS, trips
 from clikart_plugins.cuda.targets import TARGETS
 from tests.shim import ShimAttention
-from tests.support.attention_problem import Problem, layer
+from tests.support.attention_problem import Problem, fused, layer
 
 # The steps here are small, so the GPU is too: an H100's blocks for one of eight KV heads.
 SIXTEEN_SMS = TARGETS[90]._replace(multiprocessors=16)
@@ -36,6 +37,12 @@ def test_decode_is_one_launch_that_reads_little_more_than_it_must(past, window, 
     print(f"read {counts.bytes_read / needed:.3f} times the bytes needed")
     assert counts.launches == 1
     assert needed <= counts.bytes_read <= 1.05 * needed
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_short_decode_makes_three_trips_to_memory_before_its_first_product(name):
+    """The item; the pages, q and the new key; the tile. Each needs the one before."""
+    assert trips(name) == 3
 
 
 def test_decode_reads_a_latent_once_as_key_and_value():
@@ -76,6 +83,9 @@ def test_prefill_skips_the_tiles_that_the_mask_or_the_window_hides():
         (layer(4, 1, 256, softcap=2.0), {}),
         (layer(4, 1, 512), {"dtype": torch.bfloat16}),
         (layer(4, 1, 576, latent=True), {}),
+        (fused(layer(4, 1, 64), 64), {}),
+        (fused(layer(4, 1, 72), 20, norm=True), {"page_size": 5}),
+        (fused(layer(4, 1, 128), 128, norm=True), {"fp8": True, "dtype": torch.bfloat16}),
     ],
     ids=lambda value: getattr(value, "head_dim", ""),
 )

@@ -24,10 +24,13 @@ def cut(model: ir.Model) -> list[Piece]:
     pieces: list[Piece] = []
     owner: dict[ir.Value, Piece] = {}
     for op in (*op_nodes(model), None):
-        outputs = reads(op) if op else list(graph.outputs)
+        wanted = reads(op) if op else list(graph.outputs)
+        # An op may read what an earlier piece has made, as every layer does the rotary angles.
+        earlier = [value for value in wanted if op and value in owner]
+        outputs = [value for value in wanted if value not in earlier]
         nodes = ancestors(outputs, made.__contains__)
         inputs = list(dict.fromkeys(v for node in nodes for v in reads(node) if v in made))
-        for value in inputs:
+        for value in (*inputs, *earlier):
             if token_axis(value) is None:
                 raise NotPageable(f"{value.name!r} {value.shape} passes between layers as a whole")
             if value in owner and value not in owner[value].outputs:

@@ -13,6 +13,8 @@ from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.layouts.packed.cross_keys import KeysAndValues, cross_keys
 from clikart_builder.layouts.packed.pack import Packed
 from clikart_builder.layouts.packed.pieces import Piece, cut
+from clikart_plugins.ops.attention.heads import HeadSplitter
+from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention
 from clikart_plugins.ops.attention.planning.balance import ragged
 from clikart_plugins.ops.base import Op, states_of
 from clikart_plugins.ops.executors import run_uncached
@@ -36,7 +38,10 @@ class PackedRun:
         lengths, stages = list(map(len, sequences)), list[Stage]()
         for index, piece in enumerate(cut(self.model)):
             stages.append(_Dense(self, piece))
-            stages += [_Op(self, index, sequences)] if index < len(self.ops) else []
+            if index < len(self.ops):
+                op = self.ops[index]
+                stages += [_Split(self, index, op)] if isinstance(op, FusedAttention) else []
+                stages.append(_Op(self, index, sequences))
         tensors, outputs = self._feeds(sequences), list(map(name_of, self.model.graph.outputs))
         specs = {
             s.writer: s.spec
@@ -108,6 +113,19 @@ class _Dense(NamedTuple):
             tensors[name_of(value)] = torch.from_numpy(array)
 
 
+class _Split:
+    """Makes a fused attention's q, k and v, which later layers and the answers read too."""
+
+    def __init__(self, owner: PackedRun, index: int, op: FusedAttention) -> None:
+        self._owner, self._split = owner, HeadSplitter(op)
+        self.inputs = op.tensor_names(index, op.inputs)
+        self.outputs = op.tensor_names(index, AttentionParams.inputs)
+
+    def run(self, tensors: Tensors) -> None:
+        parts = self._split(*(tensors[name] for name in self.inputs))
+        tensors.update(zip(self.outputs, map(self._owner.narrow, self.outputs, parts), strict=True))
+
+
 class _Op:
     def __init__(self, owner: PackedRun, index: int, sequences: Sequences) -> None:
         self._owner, self._op, self._lengths = owner, owner.ops[index], list(map(len, sequences))
@@ -115,6 +133,8 @@ class _Op:
         self._cross = samples and [encoder_of(tokens, samples) for tokens in sequences]
         call, self._read = OpCall.of(index, self._op), owner.weights.get(index)
         self.inputs, self.outputs = call.inputs, call.outputs
+        if isinstance(self._op, FusedAttention):
+            self.inputs = self._op.tensor_names(index, AttentionParams.inputs)
         if isinstance(source := self._op.state("paged"), int):
             self.inputs += owner.ops[source].tensor_names(source, owner.ops[source].stored)
 
@@ -126,4 +146,6 @@ class _Op:
             results = [self._owner.run_cross(self._op, inputs[0].split(self._lengths), self._cross)]
         else:
             results = self._owner.run_op(self._op, inputs, self._lengths, **owned)
+        if isinstance(self._op, FusedAttention):
+            results = [results[0].flatten(1)]
         tensors.update(zip(self.outputs, map(narrow, results), strict=True))

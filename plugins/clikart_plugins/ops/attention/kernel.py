@@ -14,17 +14,24 @@ from clikart_plugins.cuda.launcher import Kernel, Launcher, cuda_launcher
 from clikart_plugins.cuda.uploads import UploadRing
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
+from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention
 from clikart_plugins.ops.attention.planning import Planner
 from clikart_plugins.ops.attention.planning.layout import OWNERS
-from clikart_plugins.ops.attention.variant import THREADS, Variant, choose_variant, partial_floats
+from clikart_plugins.ops.attention.variant import (
+    THREADS,
+    Variant,
+    append_blocks,
+    choose_variant,
+    partial_floats,
+)
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
-    from clikart_plugins.ops.attention.params import AttentionParams
     from clikart_plugins.state import LayerPool
 
 UNBOUNDED = 1 << 30  # a window or a page that holds any sequence
 ALIGNMENT = 16
+ELEMENT_BYTES = 2
 
 
 class Args(ctypes.Structure):
@@ -33,12 +40,14 @@ class Args(ctypes.Structure):
     _fields_ = tuple(
         (name, kind)
         for kind, names in (
-            (ctypes.c_void_p, "q k v out cu_seqlens_q cu_seqlens_k pages work_list"),
-            (ctypes.c_void_p, "keys values workspace counters slopes sinks"),
+            (ctypes.c_void_p, "q k v angles out cu_seqlens_q cu_seqlens_k pages work_list"),
+            (ctypes.c_void_p, "keys values workspace counters slopes sinks norm_weights"),
             (ctypes.c_int64, "page_stride head_stride"),
+            (ctypes.c_int32, "q_token_bytes q_group_bytes q_head_bytes"),
+            (ctypes.c_int32, "kv_token_bytes k_head_bytes v_head_bytes"),
             (ctypes.c_int32, "tokens kv_heads group page_size pages_per_sequence"),
             (ctypes.c_int32, "window causal workspace_rows"),
-            (ctypes.c_float, "scale softcap key_scale value_scale"),
+            (ctypes.c_float, "scale softcap key_scale value_scale epsilon"),
         )
         for name in names.split()
     )
@@ -142,13 +151,12 @@ class KernelAttention:
         self._tokens = tokens
 
     def run(self, layer: int, *tensors: torch.Tensor) -> None:
-        """`tensors` are q, k, v and the output. An op that only reads takes no k and v."""
+        """`tensors` are the op's inputs, as a rule q, k and v, and then the output."""
         this = self._layers[layer]
         tokens, params = len(tensors[0]), this.params
-        own, stored = (params.heads, params.head_dim), (params.kv_heads, params.stored_dim)
         for name, tensor in zip((*params.inputs, *params.outputs), tensors, strict=True):
-            sizes = stored if name in params.stored else own
-            wanted = ((tokens, *sizes), self._dtype, self._device)
+            dtype = torch.float32 if name in params.wide else self._dtype
+            wanted = ((tokens, *_token_shape(params, name)), dtype, self._device)
             found = (tuple(tensor.shape), tensor.dtype, tensor.device)
             if found != wanted or not tensor.is_contiguous() or tensor.data_ptr() % ALIGNMENT:
                 raise ClikartError(
@@ -163,19 +171,22 @@ class KernelAttention:
 
         It neither allocates nor synchronizes.
         """
-        q, *appended, out, indices, stream = arguments
+        *inputs, out, indices, stream = arguments
         if tokens < self._tokens:
             raise ClikartError(f"The planned step has {self._tokens} tokens, and q only {tokens}.")
         if not tokens:
             return
         params, _, work, attend, append, args, _ = self._layers[layer]
-        args.q, args.out, args.tokens = q, out, tokens
-        args.k, args.v = appended or (None, None)
+        if isinstance(params, FusedAttention):
+            args.angles = inputs[1] if params.wide else None
+            columns = params.q_columns, params.k_columns, params.v_columns
+            inputs = [inputs[0] + ELEMENT_BYTES * first for first, *_ in columns]
+        args.q, args.k, args.v = (*inputs, None, None)[:3]
+        args.out, args.tokens = out, tokens
         args.cu_seqlens_q, args.cu_seqlens_k = indices.cu_seqlens_q, indices.cu_seqlens_k
         args.pages = indices.slot_ids if work.planner.page_size is None else indices.kvcache_start
-        if appended and (work.lists_owners or not work.planner.decode_appends):
-            pieces = 2 * params.kv_heads * params.stored_dim // 8
-            append((tokens, -(-pieces // THREADS)), args, stream)
+        if params.stored and (work.lists_owners or not work.planner.decode_appends):
+            append((tokens, append_blocks(params)), args, stream)
         attend((params.kv_heads, work.planner.workers), args, stream)
 
     def _variant(self, params: AttentionParams, pool: LayerPool) -> Variant:
@@ -192,6 +203,9 @@ class KernelAttention:
             alibi=params.alibi_slopes is not None,
             chunked=params.chunked,
             latent=params.latent,
+            norm=_norm_weights(params) is not None,
+            rotary_dim=getattr(params, "rotary_dim", 0),
+            interleaved=getattr(params, "interleaved", False),
         )
 
     def _planner(self, params: AttentionParams, pool: LayerPool, variant: Variant) -> Planner:
@@ -215,6 +229,9 @@ class KernelAttention:
             values=pool.values.data_ptr(),
             slopes=self._constant(params.alibi_slopes),
             sinks=self._constant(params.sinks),
+            norm_weights=self._constant(_norm_weights(params)),
+            epsilon=getattr(params, "epsilon", None) or 0.0,
+            **_input_strides(params),
             page_stride=pool.keys.stride(0) * pool.keys.itemsize,
             head_stride=pool.keys.stride(1) * pool.keys.itemsize,
             kv_heads=params.kv_heads,
@@ -235,6 +252,34 @@ class KernelAttention:
             return None
         self._constants.append(torch.tensor(values, dtype=torch.float32, device=self._device))
         return self._constants[-1].data_ptr()
+
+
+def _token_shape(params: AttentionParams, name: str) -> tuple[int, ...]:
+    if isinstance(params, FusedAttention):
+        return (
+            getattr(params, {"qkv": "width", "angles": "rotary_dim", "out": "out_width"}[name]),
+        )
+    if name in params.stored:
+        return params.kv_heads, params.stored_dim
+    return params.heads, params.head_dim
+
+
+def _input_strides(params: AttentionParams) -> dict[str, int]:
+    if isinstance(params, FusedAttention):
+        q = (params.width, *params.q_columns[1:])
+        kv = (params.width, params.k_columns[1], params.v_columns[1])
+    else:
+        width, stored = params.heads * params.head_dim, params.stored_dim
+        q = (width, width // params.kv_heads, params.head_dim)
+        kv = (params.kv_heads * stored, stored, stored)
+    names = ("q_token", "q_group", "q_head", "kv_token", "k_head", "v_head")
+    return {f"{name}_bytes": ELEMENT_BYTES * n for name, n in zip(names, q + kv, strict=True)}
+
+
+def _norm_weights(params: AttentionParams) -> tuple[float, ...] | None:
+    if isinstance(params, FusedAttention) and params.q_norm and params.k_norm:
+        return params.q_norm + params.k_norm
+    return None
 
 
 def _page_size(pool: LayerPool) -> int | None:

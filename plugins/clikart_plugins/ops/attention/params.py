@@ -1,10 +1,11 @@
 """What one layer's attention computes, what it keeps, and what the kernels take."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from clikart_plugins.errors import ClikartError
-from clikart_plugins.ops.base import Op
+from clikart_plugins.ops.base import Op, T
 from clikart_plugins.state import CacheLayout, LayerSpec
 
 # Rows move in 16-byte pieces. A latent row lies in two halves, each of such pieces.
@@ -38,7 +39,7 @@ class AttentionParams(Op):
     value. That is multi-head latent attention, once the graph has moved the projections that expand
     the latent onto q and the output.
 
-    Rotary is no part of the op: the graph applies it to q and k, at each token's true position.
+    The graph applies any norms and rotary to q and k, unless the op is a `FusedAttention`.
     """
 
     kind: Literal["attention"] = "attention"
@@ -129,6 +130,103 @@ class AttentionParams(Op):
             values = getattr(self, name)
             if values is not None and len(values) != self.heads:
                 raise ClikartError(f"{name} has {len(values)} values for {self.heads} heads.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedAttention(AttentionParams):
+    """Attention that reads its heads where one product left them, and may normalize q and k:
+
+        x = x / sqrt(mean(x ** 2) + epsilon) * q_norm or k_norm     for each head, in float32
+
+    `heads.py` has the definition.
+    """
+
+    kind: Literal["fused_attention"] = "fused_attention"  # type: ignore[assignment]
+    width: int
+    q_columns: tuple[int, int, int]
+    """Where head 0 starts, the step from one KV head's queries to the next one's, and that between
+    the queries of one KV head."""
+    k_columns: tuple[int, int]
+    """Where head 0 starts, and the step between heads. `v_columns` is alike."""
+    v_columns: tuple[int, int]
+    q_norm: tuple[float, ...] | None = None
+    k_norm: tuple[float, ...] | None = None
+    epsilon: float | None = None
+
+    op_type: ClassVar = "FusedKVCacheAttention"
+    inputs: ClassVar = ("qkv",)  # type: ignore[assignment]
+    """`[T, width]`"""
+    attributes: ClassVar = {
+        **AttentionParams.attributes,
+        **dict.fromkeys(("width", "out_width", "q_columns", "k_columns", "v_columns"), "int32"),
+        **dict.fromkeys(("q_norm", "k_norm", "epsilon"), "float32"),
+    }
+
+    @classmethod
+    def output_shapes(
+        cls, shapes: Sequence[Sequence[T]], size: Callable[[str], T]
+    ) -> list[Sequence[T]]:
+        return [(shapes[0][0], size("out_width"))]
+
+    @property
+    def out_width(self) -> int:
+        """The output is `[T, out_width]`. Before an int4 product, a reshape would cost a launch."""
+        return self.heads * self.head_dim
+
+    def check_supported(self, *, fp8: bool = False) -> None:
+        super().check_supported(fp8=fp8)
+        if self.latent or self.head_dim > NARROW:
+            raise ClikartError(f"Fused attention takes heads of up to {NARROW}, and no latent.")
+        last = (1, self.kv_heads - 1, self.heads // self.kv_heads - 1)
+        for columns in (self.q_columns, self.k_columns, self.v_columns):
+            end = sum(step * count for step, count in zip(columns, last, strict=False))
+            uneven = any(number < 0 or number % 8 for number in (*columns, self.width))
+            if uneven or end + self.head_dim > self.width:
+                raise ClikartError(
+                    f"Heads must lie within the product's {self.width} columns, all in multiples "
+                    f"of 8, and these start at {columns}."
+                )
+        sizes = {len(weights or ()) for weights in (self.q_norm, self.k_norm)}
+        if sizes != {self.head_dim if (self.epsilon or 0) > 0 else 0}:
+            raise ClikartError(
+                f"The norms need a positive epsilon, and {self.head_dim} weights each for q and k."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryAttention(FusedAttention):
+    """After any norm, it turns each pair (a, b) among the first `rotary_dim` of q's and k's heads
+    into (a cos - b sin, b cos + a sin).
+
+    The graph makes the cosines and sines once per step, from the true positions and in float32, so
+    any scaling of the frequencies or of the results is in them.
+    """
+
+    kind: Literal["rotary_attention"] = "rotary_attention"  # type: ignore[assignment]
+    rotary_dim: int
+    interleaved: bool = False
+    """A pair is neighbours, and not `rotary_dim / 2` apart."""
+    table: int = 0
+    """Layers with the same number read the same tensor of angles."""
+
+    op_type: ClassVar = "RotaryKVCacheAttention"
+    inputs: ClassVar = ("qkv", "angles")  # type: ignore[assignment]
+    """`angles` is `[T, rotary_dim]`: the pairs' cosines, then their sines."""
+    wide: ClassVar = ("angles",)
+    attributes: ClassVar = FusedAttention.attributes | dict.fromkeys(
+        ("rotary_dim", "interleaved"), "int32"
+    )
+
+    def tensor_names(self, index: int, parts: Sequence[str]) -> tuple[str, ...]:
+        own = zip(parts, super().tensor_names(index, parts), strict=True)
+        return tuple(f"angles.{self.table}" if part == "angles" else name for part, name in own)
+
+    def check_supported(self, *, fp8: bool = False) -> None:
+        super().check_supported(fp8=fp8)
+        if self.rotary_dim not in range(2, self.head_dim + 1, 2):
+            raise ClikartError(
+                f"Rotary turns pairs in a head of {self.head_dim}, not {self.rotary_dim} values."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clikart_plugins.cuda.compiler import Source
 from clikart_plugins.cuda.targets import RESERVED_SHARED_BYTES, Target
-from clikart_plugins.ops.attention.params import NARROW, WIDE_ROWS
+from clikart_plugins.ops.attention.params import NARROW, WIDE_ROWS, AttentionParams
 
 SOURCE = Path(__file__).parent / "csrc/attention.cu"
 THREADS = 128
@@ -24,6 +24,9 @@ class Variant:
     alibi: bool
     chunked: bool
     latent: bool
+    norm: bool
+    rotary_dim: int
+    interleaved: bool
     max_rows: int
     blocks_per_sm: int
     shared_bytes: int
@@ -36,6 +39,12 @@ class Variant:
 def padded_dim(head_dim: int) -> int:
     step = 32 if head_dim > NARROW else 16
     return -(-head_dim // step) * step
+
+
+def append_blocks(params: AttentionParams) -> int:
+    """For one token. Each head takes a power of two of threads, as `csrc/heads.cuh` has it."""
+    chunks = (params.stored_dim if params.latent else padded_dim(params.head_dim)) // 8
+    return -(-(2 * params.kv_heads << (chunks - 1).bit_length()) // THREADS)
 
 
 def partial_floats(head_dim: int) -> int:
@@ -54,6 +63,9 @@ def choose_variant(
     alibi: bool = False,
     chunked: bool = False,
     latent: bool = False,
+    norm: bool = False,
+    rotary_dim: int = 0,
+    interleaved: bool = False,
 ) -> Variant:
     """Takes the first tiling that fits the target's shared memory.
 
@@ -83,6 +95,9 @@ def choose_variant(
         alibi=alibi,
         chunked=chunked,
         latent=latent,
+        norm=norm,
+        rotary_dim=rotary_dim,
+        interleaved=interleaved,
         max_rows=rows,
         blocks_per_sm=blocks_per_sm,
         shared_bytes=budget,

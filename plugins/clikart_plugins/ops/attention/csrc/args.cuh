@@ -7,6 +7,9 @@
 //   CHUNKED            whether the window starts at a multiple of its length, and does not slide
 //   RUN                how many aligned keys are sure to lie together in the pool: 1, 2, 4, 8 or 16
 //   SOFTCAP, ALIBI     whether scores pass through them
+//   NORM               whether each head of q and k passes through an RMS norm
+//   ROTARY_DIM         how many of its first dimensions then rotate, or 0
+//   INTERLEAVED        whether a rotating pair is neighbours, and not ROTARY_DIM / 2 apart
 //   MAX_ROWS           the tallest tile, 32, 64 or 128
 //   SHARED_BYTES, BLOCKS_PER_SM
 #pragma once
@@ -47,6 +50,9 @@ struct alignas(16) Item {
   int slot;         // where they are in the workspace
   int next;         // the block's next item, or 0
   int key_offset;   // the position of the sequence's first served key
+  // Copies from the index tensors, which save a trip to memory. A shared prefix has none.
+  int first_token;     // the sequence's, in the step
+  int first_position;  // that token's, among the served keys
 };
 
 // One of the sequences that read a shared prefix. Its `part` is added to the item's.
@@ -57,12 +63,13 @@ struct Member {
   int slot;
 };
 
-// `launcher.py` mirrors this. Nothing here changes between the steps that one CUDA graph replays.
+// `kernel.py` mirrors this. Nothing here changes between the steps that one CUDA graph replays.
 struct Args {
-  const char* q;  // [tokens, heads, HEAD_DIM]
-  const char* k;  // [tokens, kv_heads, POOL_DIM], or null if another op has appended them
+  const char* q;  // [tokens, kv_heads, group, HEAD_DIM], with the strides below
+  const char* k;  // [tokens, kv_heads, POOL_DIM] likewise, or null if another op has appended them
   const char* v;
-  char* out;
+  const float* angles;  // [tokens, ROTARY_DIM]: the pairs' cosines, then their sines
+  char* out;            // [tokens, heads, HEAD_DIM]
   const int* cu_seqlens_q;
   const int* cu_seqlens_k;
   const int* pages;  // the block table, or the slots: a slot is a page that holds a whole sequence
@@ -73,8 +80,11 @@ struct Args {
   u32* counters;        // [kv_heads, workspace_rows], zero between launches
   const float* slopes;  // [heads]
   const float* sinks;   // [heads], or null
-  i64 page_stride;      // in bytes
+  const float* norm_weights;  // [2, HEAD_DIM]: q's, then k's
+  i64 page_stride;            // the pool's, in bytes
   i64 head_stride;
+  int q_token_bytes, q_group_bytes, q_head_bytes;
+  int kv_token_bytes, k_head_bytes, v_head_bytes;
   int tokens;  // padding included
   int kv_heads;
   int group;  // query heads per KV head
@@ -87,6 +97,7 @@ struct Args {
   float softcap;
   float key_scale;
   float value_scale;
+  float epsilon;
 };
 
 DEVICE u32 lane_index() { return thread_index() & 31; }

@@ -1,7 +1,7 @@
 // The op's two kernels. `attention` runs on a fixed grid of [kv_heads, workers] blocks, each of
 // which follows its own items in the work list. `append` runs first, in steps other than decode.
-#include "merge.cuh"
-#include "pool.cuh"
+#include "append.cuh"
+#include "queries.cuh"
 
 DEVICE const Header* header(const Args& args) {
   return reinterpret_cast<const Header*>(args.work_list);
@@ -14,54 +14,36 @@ DEVICE void request_item(const Args& args, int index, bool exists, Item& target)
   if (byte < sizeof(Item)) copy_async(shared_address(&target) + byte, source + byte, exists);
 }
 
-// Rows past the item's last take its position, so that they need no masking of their own.
-DEVICE Row describe_row(const Args& args, const Item& item, int row) {
-  const Query query = query_of(args, item, min(row, item.rows - 1));
-  const int first_token = load_constant(args.cu_seqlens_q + query.sequence);
-  const int end_token = load_constant(args.cu_seqlens_q + query.sequence + 1);
-  const int length = load_constant(args.cu_seqlens_k + query.sequence);
-  const int token = first_token + query.row / args.group;
-  const int head = kv_head() * args.group + query.row % args.group;
-  const int position = length - (args.causal ? end_token - token : 1);
-  return {token * args.kv_heads * args.group + head, position,
-          ALIBI ? load_constant(args.slopes + head) * LOG2E : 0.f};
-}
-
-// No read of shared memory can move past a copy, so all come first, or each would be waited for.
-template <class S>
-DEVICE void request_queries(const Args& args, const Item& item) {
-  constexpr u32 TASKS = S::ROWS * QUERY_CHUNKS, TURNS = (TASKS + THREADS - 1) / THREADS;
-  const u32 thread = u32(thread_index()) % THREADS, rows = item.rows;
-  int index[TURNS];
-#pragma unroll
-  for (u32 turn = 0; turn < TURNS; ++turn)
-    index[turn] = bookkeeping().rows[(turn * THREADS + thread) % TASKS / QUERY_CHUNKS].index;
-#pragma unroll
-  for (u32 turn = 0; turn < TURNS; ++turn) {
-    const u32 task = turn * THREADS + thread, row = task / QUERY_CHUNKS;
-    const u32 chunk = task % QUERY_CHUNKS;
-    if (task < TASKS)
-      copy_async(shared_address(body()) + QueryLayout::offset(row, chunk),
-                 args.q + i64(index[turn]) * INPUT_ROW_BYTES + chunk * 16,
-                 row < rows && chunk * 16 < INPUT_ROW_BYTES);
-  }
-}
-
+// The item was the first trip to memory. The second gets the pages, q and the new key, and the third
+// the first tile.
 template <class S>
 DEVICE void attend(const Args& args, const Item& item) {
   Row* rows = bookkeeping().rows;
+  // Only this block reads the new key in this launch. In decode's own shape it goes from registers
+  // into its tile. The others have no registers to spare, and read it back from the pool.
+  const bool appends = args.k && item.fresh_token >= 0, puts = appends && S::SPLITS_KEYS;
+  const bool warp_appends = appends && 32 * warp_index() + 31 >= THREADS - APPEND_THREADS;
 
-  // Three lookups share one trip to memory: the pages, the rows (first warps) and the new key (last
-  // warps). Only this block reads that key in this launch, so a barrier is all that it needs.
-  TileStream<S> stream(args, item);
+  TileStream<S> stream(args, item, puts);
+  NewChunk fresh;
+  fresh.start(args, item.sequence, item.key_end - 1, item.fresh_token, kv_head(),
+              appends && thread_index() >= THREADS - APPEND_THREADS);
   if (thread_index() < S::ROWS) rows[thread_index()] = describe_row(args, item, thread_index());
-  const int piece = thread_index() - (THREADS - APPEND_PIECES);
-  if (args.k && item.fresh_token >= 0 && piece >= 0)
-    append_piece(args, item.sequence, item.key_end - 1, item.fresh_token, kv_head(), piece);
+  if (!S::SPLITS_KEYS && warp_appends) fresh.append(args, kv_head());
   sync_block();
 
-  request_queries<S>(args, item);
-  stream.fill();
+  Pending<1> slope;
+  if (ALIBI && thread_index() < S::ROWS)
+    slope.start(args.slopes + rows[thread_index()].index % (args.kv_heads * args.group), true);
+  if constexpr (TRANSFORMS) {
+    transform_queries<S>(args, item, [&] { stream.fill(); });
+  } else {
+    request_queries<S>(args, item);
+    stream.fill();
+  }
+  if (S::SPLITS_KEYS && warp_appends) fresh.append(args, kv_head());
+  if (ALIBI && thread_index() < S::ROWS) rows[thread_index()].slope = float_of(slope[0]) * LOG2E;
+  stream.await_first();
   sync_block();
   if constexpr (FP8) {
     sort_even_dimensions_first(item.rows);
@@ -77,9 +59,15 @@ DEVICE void attend(const Args& args, const Item& item) {
   for (int tile = 0; tile < stream.tiles; ++tile) {
     const int key = stream.first_key + tile * S::KEYS + S::first_key();
     const int lane_key = key + lane_index() % 4 * 2;
-    const u32 keys = stream.await(tile, false);
+    const auto await = [&](bool values) {
+      const u32 address = stream.await(tile, values);
+      if (puts && tile == stream.tiles - 1)
+        fresh.put(stream.whole_tile(), u32(item.key_end - 1 - stream.first_key) % S::KEYS, values);
+      return address;
+    };
+    const u32 keys = await(false);
     running.score(queries, keys);
-    const u32 values = LATENT ? keys : stream.await(tile, true);
+    const u32 values = LATENT ? keys : await(true);
     const float factor = running.transform(args, lane_key);
     if (key < seen_begin || key + S::WARP_KEYS > seen_end)
       running.mask(args, item, lane_key);
@@ -124,14 +112,16 @@ KERNEL(THREADS, BLOCKS_PER_SM) attention(const Args args) {
   }
 }
 
-// The grid is [tokens, enough blocks for one token's pieces].
+// The grid is [tokens, enough blocks for one token's heads].
 KERNEL(THREADS, 1) append(const Args args) {
-  const int token = block_x(), task = block_y() * THREADS + thread_index();
+  const int token = block_x(), head = (block_y() * THREADS + thread_index()) / APPEND_THREADS;
   const int tokens = load_constant(&header(args)->tokens);
   const int owners = load_constant(&header(args)->owners);
-  if (!owners || token >= tokens || task >= args.kv_heads * APPEND_PIECES) return;
+  if (!owners || token >= tokens) return;
   const int sequence = load_constant(args.work_list + owners + token);
   const int key = load_constant(args.cu_seqlens_k + sequence) -
                   (load_constant(args.cu_seqlens_q + sequence + 1) - token);
-  append_piece(args, sequence, key, token, task / APPEND_PIECES, task % APPEND_PIECES);
+  NewChunk chunk;
+  chunk.start(args, sequence, key, token, head, head < args.kv_heads);
+  chunk.append(args, head);
 }

@@ -1,41 +1,25 @@
-// Writing rows to the pool, and streaming them out of it.
+// Finding rows in the pool, and streaming them out of it.
 #pragma once
 #include "tiles.cuh"
 
-struct Place {
-  int page;
-  u32 row;
-};
-
-DEVICE Place place_of(const Args& args, int sequence, u32 key) {
-  const int* pages = args.pages + i64(sequence) * args.pages_per_sequence;
-  return {load_constant(pages + key / args.page_size), key % args.page_size};
-}
-
-DEVICE i64 pool_offset(const Args& args, Place place, int head) {
-  return place.page * args.page_stride + head * args.head_stride + i64(place.row) * POOL_ROW_BYTES;
-}
-
-// One token's key and value for one head are this many pieces of 8 elements.
-constexpr int APPEND_PIECES = 2 * (POOL_DIM / 8);
-static_assert(APPEND_PIECES <= THREADS);
-
-DEVICE void append_piece(const Args& args, int sequence, u32 key, int token, int head, int piece) {
-  const bool is_value = piece >= APPEND_PIECES / 2;
-  const int chunk = piece % (APPEND_PIECES / 2);
-  const Place place = place_of(args, sequence, key);
-  const char* source =
-      (is_value ? args.v : args.k) + (i64(token) * args.kv_heads + head) * (POOL_DIM * 2);
-  const uint4 x = load_constant(reinterpret_cast<const uint4*>(source) + chunk);
-  char* target = (is_value ? args.values : args.keys) + pool_offset(args, place, head);
-  if constexpr (FP8) {
-    const float scale = is_value ? args.value_scale : args.key_scale;
-    reinterpret_cast<uint2*>(target)[chunk] = {quantize(x.x, x.y, scale),
-                                               quantize(x.z, x.w, scale)};
-  } else {
-    reinterpret_cast<uint4*>(target)[chunk] = x;
+// Where a key lies.
+class Place {
+ public:
+  // Starts to read the block table, and does not wait for it.
+  DEVICE void start(const Args& args, int sequence, u32 key, bool exists) {
+    page.start(args.pages + i64(sequence) * args.pages_per_sequence + key / args.page_size, exists);
+    row = key % args.page_size;
   }
-}
+
+  // In either pool.
+  DEVICE i64 offset(const Args& args, int head) const {
+    return int(page[0]) * args.page_stride + head * args.head_stride + i64(row) * POOL_ROW_BYTES;
+  }
+
+ private:
+  Pending<1> page;
+  u32 row = 0;
+};
 
 // Brings an item's tiles through the ring in shared memory: keys, values, keys, values and so on.
 // A latent tile is both, and joins its rows from the two pools.
@@ -47,22 +31,25 @@ class TileStream {
   const int first_key;  // aligned, so that runs do not straddle pages
   const int tiles;
 
-  // Starts to read the block table, and does not wait for it.
-  DEVICE TileStream(const Args& args, const Item& item)
+  // Starts to read the block table, and does not wait for it. If `without_last`, the item's last key
+  // loads as zeros too.
+  DEVICE TileStream(const Args& args, const Item& item, bool without_last)
       : first_key(item.key_begin & ~15),
         tiles((item.key_end - first_key + S::KEYS - 1) / S::KEYS),
         args(args),
         item(item),
+        without_last(without_last),
         first_place(look_up(0)) {}
 
   // Starts all copies but one slot's. Earlier copies, not yet committed, arrive with the first
   // tile.
   DEVICE void fill() {
-    run_offset = pool_offset(args, first_place, kv_head());
+    run_offset = first_place.offset(args, kv_head());
 #pragma unroll 1
     for (int i = 0; i < S::SLOTS - 1; ++i) request(i / TILE_SLOTS, i % TILE_SLOTS);
-    wait_copies<S::SLOTS - 2>();
   }
+
+  static DEVICE void await_first() { wait_copies<S::SLOTS - 2>(); }
 
   // The address of this warp's rows of a tile, valid until the next call. Call it in order.
   DEVICE u32 await(int tile, bool values) {
@@ -74,6 +61,9 @@ class TileStream {
     request(tile + ahead / TILE_SLOTS, ahead % TILE_SLOTS);
     return ring() + slot + S::first_key() * KeyLayout::ROW_BYTES;
   }
+
+  // All rows of the tile that `await` last gave.
+  DEVICE char* whole_tile() const { return body() + S::QUERY_BYTES + slot; }
 
  private:
   static constexpr int TILE_SLOTS = LATENT ? 1 : 2;
@@ -90,13 +80,15 @@ class TileStream {
   // Each lane finds one of the warp's next 32 runs, so that the copies seldom wait for the table.
   DEVICE Place look_up(int tile) const {
     const int key = first_copied_key(tile + lane_index() / RUNS) + lane_index() % RUNS * RUN_ROWS;
-    return place_of(args, item.sequence, min(key, (item.key_end - 1) & -RUN_ROWS));
+    Place place;
+    place.start(args, item.sequence, min(key, (item.key_end - 1) & -RUN_ROWS), true);
+    return place;
   }
 
   DEVICE void request(int tile, bool values) {
     if (tile < tiles) {
       if (!values && tile && tile % (32 / RUNS) == 0)
-        run_offset = pool_offset(args, look_up(tile), kv_head());
+        run_offset = look_up(tile).offset(args, kv_head());
 #pragma unroll
       for (int first = 0; first < COPIED_KEYS; first += BATCH_ROWS)
         copy_rows(values ? args.values : args.keys, tile, first);
@@ -121,7 +113,7 @@ class TileStream {
     // The permutations repeat every 8 rows, and a warp may copy only 4.
     const u32 phase = BATCH_ROWS < 8 ? KeyLayout::permutation(warp_index() * COPIED_KEYS) : 0;
     const u32 into_item = (first_copied_key(tile) + first - item.key_begin) * KEY_CHUNKS + lane;
-    const u32 item_chunks = (item.key_end - item.key_begin) * KEY_CHUNKS;
+    const u32 item_chunks = (item.key_end - without_last - item.key_begin) * KEY_CHUNKS;
     const char* run = ONE_RUN ? run_address(pool, tile, first) : nullptr;
 #pragma unroll
     for (int i = 0; i < BATCH_ROWS * KEY_CHUNKS; i += 32) {
@@ -138,6 +130,7 @@ class TileStream {
 
   const Args& args;
   const Item& item;
+  const bool without_last;
   const Place first_place;
   i64 run_offset;  // of this lane's run, in either pool
   u32 slot = 0;    // in bytes: the next to be requested, which is also the one being read

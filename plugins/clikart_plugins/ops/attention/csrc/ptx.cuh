@@ -37,6 +37,30 @@ DEVICE float from_lane_xor(float value, int mask) { return __shfl_xor_sync(~0u, 
 template <class T>
 DEVICE T load_constant(const T* address) { return __ldg(address); }
 
+// The same, for a read that starts here and is waited for only where a word of it is used. Volatile,
+// or the compiler may move it down to that place. Until a valid read has started, it holds zeros.
+template <int WORDS>
+class Pending {
+ public:
+  DEVICE void start(const void* address, bool valid) {
+#define IF_VALID(load) "{ .reg .pred p; setp.ne.b32 p, " load "; }"
+    if constexpr (WORDS == 1)
+      asm volatile(IF_VALID("%2, 0; @p ld.global.nc.b32 %0, [%1]")
+                   : "+r"(words[0]) : "l"(address), "r"(int(valid)));
+    else if constexpr (WORDS == 2)
+      asm volatile(IF_VALID("%3, 0; @p ld.global.nc.v2.b32 {%0, %1}, [%2]")
+                   : "+r"(words[0]), "+r"(words[1]) : "l"(address), "r"(int(valid)));
+    else
+      asm volatile(IF_VALID("%5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]")
+                   : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                   : "l"(address), "r"(int(valid)));
+  }
+  DEVICE u32 operator[](int word) const { return words[word]; }
+
+ private:
+  u32 words[WORDS] = {};
+};
+
 // Global memory that another block wrote during this launch: L1 is not coherent, so skip it.
 template <class T>
 DEVICE T load_coherent(const T* address) { return __ldcg(address); }
@@ -52,6 +76,11 @@ DEVICE u32 count_up(u32* counter, u32 last) {
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
                : "=r"(before) : "l"(counter), "r"(last) : "memory");
   return before;
+}
+
+DEVICE void store_shared(u32 target, uint4 chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :: "r"(target), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w) : "memory");
 }
 
 // Starts copying 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.
@@ -129,6 +158,10 @@ DEVICE u32 permute_bytes(u32 low, u32 high) {
 
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 DEVICE float fast_reciprocal(float x) {

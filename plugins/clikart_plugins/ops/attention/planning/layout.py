@@ -7,9 +7,9 @@ header | each worker's first item | all items | members of shared prefixes | eac
 HEADER_WORDS = 4
 TOKENS, OWNERS = range(2)
 
-ITEM_WORDS = 12
+ITEM_WORDS = 16
 SEQUENCE, FIRST_ROW, ROWS, KEY_BEGIN, KEY_END, FRESH_TOKEN = range(6)
-MEMBERS, PART, PARTS, SLOT, NEXT, KEY_OFFSET = range(6, ITEM_WORDS)
+MEMBERS, PART, PARTS, SLOT, NEXT, KEY_OFFSET, FIRST_TOKEN, FIRST_POSITION = range(6, 14)
 
 MEMBER_WORDS = 4
 

@@ -104,7 +104,8 @@ class Planner:
         end = host.cu_seqlens_k[sequence]
         units = self._units(host, sequence, end, end)
         units[:, at.ROWS] = self.group
-        units[:, at.FRESH_TOKEN] = np.arange(len(sequence))
+        units[:, at.FRESH_TOKEN] = units[:, at.FIRST_TOKEN] = np.arange(len(sequence))
+        units[:, at.FIRST_POSITION] = end - 1
         return units
 
     def _tiled_units(self, host: HostIndices, counts: np.ndarray) -> np.ndarray:
@@ -120,7 +121,9 @@ class Planner:
             first_end + (first_row + rows - 1) // self.group,
         )
         if not self.causal:
-            units[:, at.KEY_END] = host.cu_seqlens_k[sequence]
+            units[:, at.KEY_END] = first_end = host.cu_seqlens_k[sequence]
+        units[:, at.FIRST_TOKEN] = host.cu_seqlens_q[sequence]
+        units[:, at.FIRST_POSITION] = first_end - 1
         units[:, at.FIRST_ROW] = first_row
         units[:, at.ROWS] = rows
         units[:, at.FRESH_TOKEN] = -1
