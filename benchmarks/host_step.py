@@ -1,17 +1,23 @@
 """Host time per decode step: schedule, prepare, plan, sample and stop checks.
 
-    python -m benchmarks.host_step [--vllm "COMMAND"]
+    python -m benchmarks.host_step [--vllm "COMMAND"] [--baseline CHECKOUT] [--scale]
 
 The model is left out: its stand-in plans the step for the CUDA kernels and returns fixed logits
 for a vocabulary of 32. COMMAND prints vLLM's time for allocation and hashing on the same trace as
 JSON, `{"batch size": microseconds}`: prompts of 200 to 1,000 tokens, then 320 decode steps.
+CHECKOUT is another version of this project, whose own copy of this benchmark takes turns with ours.
 """
 
 import argparse
 import json
+import os
 import shlex
 import subprocess
+import sys
 import time
+from contextlib import contextmanager, nullcontext
+from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -27,13 +33,20 @@ from clikart_trt.specs import Limits
 
 VOCAB, GROUP = 32, 16
 LLAMA = AttentionParams(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5)
+WORKER = """
+import sys
+from benchmarks.host_step import step_microseconds
+for line in sys.stdin:
+    batch, steps, clock, stream = line.split()
+    print(step_microseconds(int(batch), int(steps), clock, stream=stream == "True"), flush=True)
+"""
 
 
-def runtime_with_no_model(batch: int) -> Runtime:
+def runtime_with_no_model(batch: int, longest: int = 4096, blocks: int = 40_000) -> Runtime:
     """Plans for an H100. The pool is never written, so it takes no real memory."""
-    limits = Limits(max_sequences=batch, max_seq_len=4096, max_tokens=2048)
+    limits = Limits(max_sequences=batch, max_seq_len=longest, max_tokens=max(2048, 2 * batch))
     spec = LayerSpec(kv_heads=LLAMA.kv_heads, head_dim=LLAMA.head_dim)
-    cache = KVCache([spec], batch, limits.max_seq_len, num_blocks=40_000)
+    cache = KVCache([spec], batch, limits.max_seq_len, num_blocks=blocks)
     no_gpu = SimpleNamespace(target=TARGETS[90], load=lambda *_, **__: None)
     attention = KernelAttention(
         [LLAMA], cache.pools, dtype=torch.float16, max_tokens=limits.max_tokens, launcher=no_gpu
@@ -81,24 +94,43 @@ def step_microseconds(batch: int, steps: int, clock: str, *, stream: bool) -> fl
     return float(np.median(groups)) * 1e6
 
 
+@contextmanager
+def worker_in(checkout: Path):
+    """Gives the `step_microseconds` of another checkout, which runs in a process of its own."""
+    paths = os.pathsep.join(str(checkout.resolve() / name) for name in (".", "plugins", "builder"))
+    options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": paths}, "text": True}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WORKER], **options, **pipes) as process:
+
+        def measure(*arguments, stream):
+            print(*arguments, stream, file=process.stdin, flush=True)
+            return float(process.stdout.readline() or sys.exit("The baseline failed."))
+
+        yield measure
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--vllm", metavar="COMMAND", help="prints vLLM's times as JSON")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT")
     parser.add_argument("--steps", type=int, default=320)
+    parser.add_argument("--rounds", type=int, default=5, help="each figure is their median")
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
     args = parser.parse_args(arguments)
     vllm = json.loads(subprocess.check_output(shlex.split(args.vllm))) if args.vllm else {}
-    print(
-        "| Batch | µs per step | vLLM's bookkeeping, µs | Ours over vLLM's | Streaming text, µs |"
-    )
-    print("|--:|--:|--:|--:|--:|")
-    for batch in (1, 32, 256):
-        ours, streaming = (
-            step_microseconds(batch, args.steps, args.clock, stream=s) for s in (False, True)
-        )
-        peer = vllm.get(str(batch))
-        beside = f"{peer:.0f} | {ours / peer:.2f}" if peer else "- | -"
-        print(f"| {batch} | {ours:.0f} | {beside} | {streaming:.0f} |")
+    print("| Batch | Streaming | µs per step | Baseline, µs | Ratio | vLLM, µs | Ratio |")
+    print("|--:|---|--:|--:|--:|--:|--:|")
+    with worker_in(args.baseline) if args.baseline else nullcontext() as baseline:
+        contenders = [step_microseconds, baseline] if baseline else [step_microseconds]
+        for batch, stream in product((1, 32, 256), (False, True)):
+            rounds = [
+                [measure(batch, args.steps, args.clock, stream=stream) for measure in contenders]
+                for _ in range(args.rounds)
+            ]
+            ours, before = (*np.median(rounds, axis=0), None)[:2]
+            peers = (before, vllm.get(str(batch)))
+            beside = " | ".join(f"{p:.0f} | {ours / p:.2f}" if p else "- | -" for p in peers)
+            print(f"| {batch} | {'yes' if stream else 'no'} | {ours:.0f} | {beside} |", flush=True)
 
 
 if __name__ == "__main__":

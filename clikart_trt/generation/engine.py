@@ -201,7 +201,8 @@ class Engine:
         return self._prompts.compiler(self.runtime.vocab, self._end_tokens)
 
     def add(self, request: Request) -> None:
-        samples = [Sample(request, i, self.vocabulary) for i in range(request.params.n)]
+        deltas = self._caller.deltas
+        samples = [Sample(request, i, self.vocabulary, deltas) for i in range(request.params.n)]
         self.runtime.loop.add(self._caller, request, samples)
 
     def submit(

@@ -116,7 +116,7 @@ class Loop:
         for caller in self._callers:
             overlap, budget = overlap and caller.overlap, min(budget, caller.max_step_tokens)
             caller.steps_away += not caller.waiting
-        if not overlap:
+        if not overlap and self._flight:
             self._read(driver.counters)
         self._step(runner, driver, budget)
         if not overlap:
@@ -216,10 +216,10 @@ class Loop:
             _keep_scores(flight.scored, flight.scores)
         if not (flight and flight.sampled):
             return
-        tokens, scores, owners = flight.sampled.wait(), flight.sampled.scores, self._owners
+        tokens, scores = flight.sampled.wait(), flight.sampled.scores
         words, arrivals = self._scheduler.batch.receive(flight.expected, tokens, counters)
         for sample, token, row in zip(*words, strict=True):
-            if not sample.add_word(token, owners[sample.request].deltas):
+            if not sample.add_word(token):
                 arrivals.append((sample, [token], [row]))
         for arrival in arrivals:
             try:

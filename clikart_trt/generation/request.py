@@ -107,7 +107,10 @@ class Request:
 class Sample:
     """One of a request's `n` sequences, from the queue to its end."""
 
-    def __init__(self, request: Request, index: int, vocabulary: Vocabulary | None) -> None:
+    def __init__(
+        self, request: Request, index: int, vocabulary: Vocabulary | None, deltas: deque[Delta]
+    ) -> None:
+        """`deltas` are those that its caller has yet to read."""
         self.request = request
         self.completion = request.completions[index]
         self.tokens = request.prompt
@@ -119,26 +122,26 @@ class Sample:
         self.followers: list[Sample] = []
         self.constraint = request.grammar and Constraint(request.grammar)
         self._vocabulary = vocabulary
-        only_text = not (request.syntax or request.grammar) and request.params.logprobs is None
-        self._only_text = only_text and vocabulary is not None
+        self._stream = deltas if request.stream else None
+        # These are made with the first token, so that a long queue of samples is cheap to add.
+        self._text: TextStream | None = None
+        self._parser: ReplyParser | None = None
+        self._plain_text: TextStream | None = None
+        """`_text`, if a token needs nothing else."""
 
-    # These two are made on first use, so that a long queue of samples is cheap to add.
-    @cached_property
-    def _text(self) -> TextStream | None:
-        request = self.request
-        if self._vocabulary is None:
-            return None
-        return TextStream(
-            self._vocabulary,
-            request.context,
-            request.params.stop or (),
-            kept=request.syntax.markers if request.syntax else (),
-            verbatim=bool(request.grammar),
-        )
-
-    @cached_property
-    def _parser(self) -> ReplyParser | None:
-        return ReplyParser(self.request.syntax) if self.request.syntax else None
+    def _begin(self) -> None:
+        request, syntax = self.request, self.request.syntax
+        self._parser = ReplyParser(syntax) if syntax else None
+        if self._vocabulary is not None:
+            self._text = TextStream(
+                self._vocabulary,
+                request.context,
+                request.params.stop or (),
+                kept=syntax.markers if syntax else (),
+                verbatim=bool(request.grammar),
+            )
+        if not (syntax or request.grammar) and request.params.logprobs is None:
+            self._plain_text = self._text
 
     @property
     def watched(self) -> bool:
@@ -163,23 +166,25 @@ class Sample:
         """The prompt, and the output that `advance` has taken."""
         return len(self.request.prompt) + len(self.completion.token_ids)
 
-    def add_word(self, token: int, deltas: deque[Delta]) -> bool:
+    def add_word(self, token: int) -> bool:
         """A short way through `advance`, for a token that is no stop token and not the last.
 
         It is taken for each sequence in each step. If it returns False, it has done nothing.
         """
-        if not (self._only_text and (text := self._text) and (word := text.pass_on(token))):
+        if not ((text := self._plain_text) and (word := text.pass_on(token))):
             return False
-        request, completion = self.request, self.completion
+        completion = self.completion
         completion.token_ids.append(token)
-        completion.text += word
-        if request.stream:
-            gained: Any = (request, completion.index, word, [token], [], None, "", ())
-            deltas.append(tuple.__new__(Delta, gained))  # twice as fast as `Delta(...)`
+        _add_text(completion, word)
+        if self._stream is not None:
+            gained: Any = (self.request, completion.index, word, [token], [], None, "", ())
+            self._stream.append(tuple.__new__(Delta, gained))  # twice as fast as `Delta(...)`
         return True
 
     def advance(self, tokens: list[int], logprobs: Logprobs | None) -> Delta | None:
         """Takes new tokens, up to the first that ends the sample."""
+        if not self.completion.token_ids:
+            self._begin()
         request, completion, text = self.request, self.completion, self._text
         if request.params.max_tokens == 0:
             return self.abort("length")
@@ -208,7 +213,7 @@ class Sample:
         delta = Delta(request, completion.index, piece, tokens, logprobs or [], reason)
         if self._parser:
             delta = self._parse(self._parser, delta)
-        completion.text += delta.text
+        _add_text(completion, delta.text)
         completion.finish_reason = delta.finish_reason
         if request.stream:
             return delta
@@ -236,3 +241,11 @@ class Sample:
         c = self.completion
         gained = (c.text, c.token_ids, c.logprobs, c.finish_reason, c.reasoning, c.tool_calls)
         return Delta(self.request, c.index, *gained)
+
+
+def _add_text(completion: Completion, piece: str) -> None:
+    """Python extends a string in place only if a local alone holds it. `completion.text += piece`
+    would copy all the text for each token. No other thread runs between these lines."""
+    text, completion.text = completion.text, ""
+    text += piece
+    completion.text = text

@@ -40,7 +40,8 @@ class TextStream:
         self._vocabulary, self._kept = vocabulary, kept
         self._cleans = vocabulary.cleans_spaces and not verbatim
         self._stop, self._stand_ins = _with_stand_ins(vocabulary, stop)
-        self._words, self._stop_starts = vocabulary.words, frozenset(text[0] for text in self._stop)
+        self._words = vocabulary.words
+        self._stop_starts = {text[0] for text in self._stop} or None
         self._text = ""
         """Decoded, and not yet taken."""
         self._searched = 0
@@ -51,18 +52,24 @@ class TextStream:
         """The text of `_before`, once it has been needed."""
         self._after_character = bool(self._before) and not self._is_unfinished("")
         self._held: list[int] = []
+        self._is_clear = False
+        """Whether all is taken, up to the end of a character, and none of it can change."""
+        self._passed: int | None = None
+        """The last token, if it was passed on. It then stands for `_before`."""
 
     def pass_on(self, token: int) -> str | None:
         """`push` and `take` in one, for the usual token. For any other it does nothing."""
-        word = self._words.get(token)
-        if not (word and self._after_character) or self._held or self._text or self._cleans:
+        if not (self._is_clear and (word := self._words.get(token))):
             return None
-        if self._stop and not self._stop_starts.isdisjoint(word):
+        if self._stop_starts and not self._stop_starts.isdisjoint(word):
             return None
-        self._before, self._known = [token], None
+        self._passed = token
         return word
 
     def push(self, token: int, may_stop: bool = True) -> None:
+        self._is_clear = False
+        if self._passed is not None:
+            self._before, self._known, self._passed = [self._passed], None, None
         if self._after_character and not self._held and (word := self._vocabulary.word(token)):
             self._before, self._known = [token], None  # most tokens need no decoding
             self._append(word, may_stop)
@@ -85,6 +92,7 @@ class TextStream:
         cut = len(self._text) if last or not (self._stop or self._cleans) else self._final_part()
         taken, self._text = self._text[:cut], self._text[cut:]
         self._searched = max(self._searched - cut, 0)
+        self._is_clear = self._after_character and not (self._held or self._text or self._cleans)
         return _STAND_INS.sub("", taken) if self._stand_ins else taken
 
     def _advance(self, may_stop: bool = True) -> None:

@@ -1,6 +1,7 @@
 """The serving benchmarks at toy size, so that they cannot rot."""
 
 from benchmarks import host_step, paged_against_concat, structured_output
+from tests.gpu_check import ROOT
 from tests.support.models import tiny_bundle, tiny_model
 
 
@@ -15,8 +16,8 @@ def test_every_runner_of_the_layout_benchmark_gives_the_same_tokens(capsys):
 
 
 def test_the_host_step_benchmark_runs(capsys):
-    host_step.main(["--steps", "16"])
-    assert [row[0] for row in rows(capsys) if float(row[1]) > 0] == ["1", "32", "256"]
+    host_step.main(["--steps", "16", "--rounds", "1", "--baseline", str(ROOT)])
+    assert [row[0] for row in rows(capsys) if float(row[4]) > 0][::2] == ["1", "32", "256"]
 
 
 def test_the_structured_output_benchmark_runs(capsys):

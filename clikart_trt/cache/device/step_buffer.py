@@ -25,6 +25,9 @@ SMALL_TABLE = 8192
 """Words. Sending a table this small costs less than launching the kernel that patches it."""
 PATCH_SHARE = 4
 """A patch sends two words per cell and scatters them. Past a quarter, the table goes whole."""
+_ONE = np.array(1, np.int32)
+_Changed = list[tuple[int, np.ndarray, np.ndarray]]
+"""Groups, each with lines and columns of its table."""
 
 
 def shares_host_memory(device: torch.device) -> bool:
@@ -94,6 +97,8 @@ class StepBuffer:
         """The row whose pages each line of the tables shows."""
         self._last_rows = NOTHING
         self._last_decode = False
+        self._last_groups: list[StepIndices] = []
+        self._grows = [not table.group.spec.encoder_len for table in tables]
         self._views: dict[int, list[tuple[IndexBuffers, tuple[np.ndarray, ...]]]] = {}
 
     def forget(self, row: int | None = None) -> None:
@@ -105,6 +110,8 @@ class StepBuffer:
         """Writes and uploads a step. `changes` are for its sequences `busy`, if any."""
         rows, batch = step.rows, len(step.rows)
         same_batch = rows is self._last_rows
+        if same_batch and step.decode and self._last_decode and not changes:
+            return self._publish(batch, self._one_token_on(), [])
         outdated = NOTHING
         if not same_batch:
             outdated = (self._shown[:batch] != rows).nonzero()[0]
@@ -117,7 +124,7 @@ class StepBuffer:
         self._last_rows, self._last_decode = rows, step.decode
 
         views = self._views.get(batch) or self._make_views(batch)
-        changed: list[tuple[int, np.ndarray, np.ndarray]] = []
+        changed: _Changed = []
         groups = []
         for g, (table, (device, host)) in enumerate(zip(self._tables, views, strict=True)):
             queries, keys, start, slots, offsets = host
@@ -154,22 +161,27 @@ class StepBuffer:
                     ),
                 )
             )
+        return self._publish(batch, groups, changed)
+
+    def _one_token_on(self) -> list[StepIndices]:
+        """The last step's groups, where each of its sequences decodes again in the same pages."""
+        groups = []
+        for last, grows in zip(self._last_groups, self._grows, strict=True):
+            host = last.host
+            if grows:
+                np.add(host.cu_seqlens_k, _ONE, host.cu_seqlens_k)
+            if host.slot_ids is not None:
+                np.add(host.kvcache_start, _ONE, host.kvcache_start)
+            groups.append(_like(last, last.max_seqlen_k + grows))
+        return groups
+
+    def _publish(self, batch: int, groups: list[StepIndices], changed: _Changed) -> StepIndices:
         if self._ring:
             self._upload(self._ring, batch, changed)
-        first = groups[0]
+        self._last_groups, first = groups, groups[0]
         if len(groups) == 1:
             return first
-        return StepIndices(
-            first.cu_seqlens_q,
-            first.cu_seqlens_k,
-            first.kvcache_start,
-            first.slot_ids,
-            first.kv_position_offset,
-            first.max_seqlen_k,
-            first.host,
-            tuple(groups),
-            self._group_of_layer,
-        )
+        return _like(first, first.max_seqlen_k, tuple(groups), self._group_of_layer)
 
     def _make_views(self, batch: int) -> list[tuple[IndexBuffers, tuple[np.ndarray, ...]]]:
         """The buffers' leading rows. Slicing a tensor is slow, so each batch size does it once."""
@@ -220,9 +232,7 @@ class StepBuffer:
             changed.append((outdated[:, None], np.arange(used)))
         return changed
 
-    def _upload(
-        self, ring: UploadRing, batch: int, changed: list[tuple[int, np.ndarray, np.ndarray]]
-    ) -> None:
+    def _upload(self, ring: UploadRing, batch: int, changed: _Changed) -> None:
         """One copy of the `[B]` fields and the patch, and one for each table that goes whole."""
         whole, patches = [], []
         for g in {g for g, _, _ in changed}:
@@ -246,3 +256,23 @@ class StepBuffer:
         if patches:
             device = self._device
             device[self._tables_start :].index_put_((device[start:middle],), device[middle:stop])
+
+
+def _like(
+    step: StepIndices,
+    longest: int,
+    groups: tuple[StepIndices, ...] = (),
+    group_of_layer: tuple[int, ...] = (),
+) -> StepIndices:
+    """`dataclasses.replace` would take a tenth of a decode step's time."""
+    return StepIndices(
+        step.cu_seqlens_q,
+        step.cu_seqlens_k,
+        step.kvcache_start,
+        step.slot_ids,
+        step.kv_position_offset,
+        longest,
+        step.host,
+        groups,
+        group_of_layer,
+    )

@@ -83,10 +83,9 @@ class Sequences:
         """Live handles with no row."""
         self.free_rows = list(range(max_sequences))
         self._handles = count()
-        self._ones = np.ones(max_sequences, np.int64)
         # Decode steps repeat their batch, so the last one's rows are kept.
         self._last_handles: Sequence[int] | None = None
-        self._last_rows = NOTHING
+        self._last_rows = self._last_ones = NOTHING
 
     def new_handle(self) -> int:
         return next(self._handles)
@@ -128,14 +127,15 @@ class Sequences:
                 twice = next(handle for handle in listed if listed.count(handle) > 1)
                 raise CacheError(f"Sequence {twice} is named twice in one step.")
             self._last_handles, self._last_rows = listed, rows
+            self._last_ones = np.ones_like(rows)
         return self._last_rows
 
     def step(self, handles: Ints, counts: Ints) -> Growth:
         """Checks a step, and changes nothing."""
         rows = self.rows(handles)
-        ones = self._ones[: len(rows)]
+        ones = self._last_ones
         if isinstance(counts, np.ndarray):
-            alike = (counts.dtype, counts.shape) == (ones.dtype, ones.shape)
+            alike = counts.dtype is ones.dtype and counts.ndim == 1
             decode = alike and counts.tobytes() == ones.tobytes()
         else:
             decode = isinstance(counts, list) and counts.count(1) == len(counts) == len(rows)
@@ -150,8 +150,7 @@ class Sequences:
             raise CacheError("A step needs at least one sequence.")
         old = self.lengths[rows]
         new = old + counts
-        at = new.argmax()
-        if new[at] > self.max_seq_len:
+        if new.item(at := new.argmax()) > self.max_seq_len:
             raise CacheError(
                 f"Sequence {handles[at]} would reach {new[at]} tokens, and the limit is "
                 f"{self.max_seq_len}."

@@ -1,5 +1,7 @@
 """Uploads from the host that do not wait for the device."""
 
+from functools import lru_cache, partial
+
 import numpy as np
 import torch
 
@@ -10,6 +12,12 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     # A copy from pageable memory would wait for the running step. torch keeps pinned memory out of
     # use until the copy is done.
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _slices(
+    target: torch.Tensor, sources: list[torch.Tensor], turn: int, start: int, stop: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return target[start:stop], sources[turn][start:stop]
 
 
 class UploadRing:
@@ -31,6 +39,8 @@ class UploadRing:
             ]
             self._events = [torch.cuda.Event() for _ in range(depth)]
         self._arrays = [buffer.numpy() for buffer in self._buffers]
+        # Slicing a tensor is slow, and decode steps repeat their spans.
+        self._slices = lru_cache(8 * depth)(partial(_slices, target, self._buffers))
 
     def acquire(self) -> np.ndarray:
         """A host array shaped like the target. Its contents are stale: write all that you send."""
@@ -45,7 +55,7 @@ class UploadRing:
         Call it outside any CUDA graph capture.
         """
         if self._events:
-            source = self._buffers[self._turn]
-            for start, stop in spans:
-                self._target[start:stop].copy_(source[start:stop], non_blocking=True)
+            for span in spans:
+                target, source = self._slices(self._turn, *span)
+                target.copy_(source, non_blocking=True)
             self._events[self._turn].record(torch.cuda.current_stream(self._target.device))

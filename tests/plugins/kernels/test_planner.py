@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.attention.cases import ragged_lengths
-from clikart_plugins.ops.attention.planning import Planner
+from clikart_plugins.ops.attention.planning import Planner, WorkList
 from clikart_plugins.ops.attention.planning import layout as at
 from tests.support.attention_problem import scattered_indices
 
@@ -31,6 +31,10 @@ def plan_for(planner, past, new, shared=()):
     host, _ = scattered_indices(past, new, planner.page_size, shared)
     work = np.full(planner.capacity, -7, np.int32)
     work = work[: planner.write(host, work)]
+    return host, work, lists_of(planner, work)
+
+
+def lists_of(planner, work):
     lists = []
     for index in range(planner.workers):
         lists.append([])
@@ -38,7 +42,7 @@ def plan_for(planner, past, new, shared=()):
             lists[-1].append(item.tolist())
             if not (index := item[at.NEXT]):
                 break
-    return host, work, lists
+    return lists
 
 
 def items_of(*step):
@@ -116,6 +120,44 @@ def test_every_query_meets_each_of_its_keys_once_and_has_its_own_workspace(step)
         assert begin[1:] == end[:-1] and not any(key % at.KEY_ALIGNMENT for key in begin[1:])
         slots += range(slot[0], slot[0] + len(pieces)) if len(pieces) > 1 else []
     assert len(set(slots)) == len(slots) and max(slots, default=0) < planner.workspace_rows
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"window": 700}, {"window": 700, "chunked": True}, {"causal": False}], ids=str
+)
+@pytest.mark.parametrize("past", [[670], [690, 2000, 5], [*range(1330, 1400, 6), 600, 9]], ids=len)
+def test_a_list_kept_between_decode_steps_reads_what_a_new_one_would(changes, past, monkeypatch):
+    planner, new = replace(H100, **changes), [1] * len(past)
+    shared = [(range(12), 1024)] * (len(past) > 12)
+    host, _ = scattered_indices(np.add(past, 80), new, shared=shared)
+    host.cu_seqlens_k[:] -= 80
+
+    def reads(work):
+        found = defaultdict(list)
+        for item in (item for items in lists_of(planner, work) for item in items):
+            pages = host.kvcache_start[item[at.SEQUENCE]]
+            keys = np.arange(item[at.KEY_BEGIN], item[at.KEY_END])
+            assert len(keys)
+            for sequence in {query[0] for query in queries_of(planner, work, item)}:
+                found[sequence] += (16 * pages[keys // 16] + keys % 16).tolist()
+            if not item[at.MEMBERS]:
+                assert item[at.FIRST_POSITION] == host.cu_seqlens_k[item[at.SEQUENCE]] - 1
+        return {sequence: sorted(keys) for sequence, keys in found.items()}
+
+    kept, fresh, write, plans = (
+        WorkList(planner),
+        np.zeros(planner.capacity, "i"),
+        Planner.write,
+        [],
+    )
+    monkeypatch.setattr(Planner, "write", lambda *given: plans.append(1) or write(*given))
+    for step in range(80):
+        if step == 40:  # Another sequence of the same length takes a member's place.
+            host.kvcache_start[0] += 10_000
+        kept.update(host)
+        assert reads(kept.words) == reads(fresh[: write(planner, host, fresh)])
+        host.cu_seqlens_k[:] += planner.causal
+    assert len(plans) < 25
 
 
 @pytest.mark.parametrize("workers", [27, 33, 88, 264])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,8 +14,7 @@ from clikart_plugins.cuda.uploads import UploadRing
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
 from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention
-from clikart_plugins.ops.attention.planning import Planner
-from clikart_plugins.ops.attention.planning.layout import OWNERS
+from clikart_plugins.ops.attention.planning import Planner, WorkList
 from clikart_plugins.ops.attention.variant import (
     THREADS,
     Variant,
@@ -53,15 +51,12 @@ class Args(ctypes.Structure):
     )
 
 
-@dataclass
-class _WorkList:
-    """One planner's place in the buffer of work lists."""
+class _WorkList(WorkList):
+    """With its place in the buffer of work lists."""
 
-    planner: Planner
-    group: int
-    start: int
-    lists_owners: bool = False
-    """Whether this step leaves the appending to a launch of its own."""
+    def __init__(self, planner: Planner, group: int, start: int) -> None:
+        super().__init__(planner)
+        self.group, self.start = group, start
 
 
 class _Layer(NamedTuple):
@@ -135,7 +130,7 @@ class KernelAttention:
             layer.args.work_list = self._words[layer.work.start :].data_ptr()
 
     def plan(self, step: StepIndices) -> None:
-        tokens = int(step.host.cu_seqlens_q[-1])
+        tokens = step.host.cu_seqlens_q.item(-1)
         if tokens > self._max_tokens:
             raise ClikartError(
                 f"The step has {tokens} tokens, and the limit is {self._max_tokens}."
@@ -143,10 +138,10 @@ class KernelAttention:
         staged = self._ring.acquire()
         spans = []
         for work in self._work_lists:
-            words = staged[work.start :]
-            used = work.planner.write(step.for_group(work.group).host, words)
-            work.lists_owners = bool(words[OWNERS])
-            spans.append((work.start, work.start + used))
+            work.update(step.for_group(work.group).host)
+            start, stop = work.start, work.start + len(work.words)
+            staged[start:stop] = work.words
+            spans.append((start, stop))
         self._ring.send(*spans)
         self._tokens = tokens
 

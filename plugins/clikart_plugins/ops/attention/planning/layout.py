@@ -5,7 +5,7 @@ header | each worker's first item | all items | members of shared prefixes | eac
 
 # The header and the items are padded to multiples of 16 bytes.
 HEADER_WORDS = 4
-TOKENS, OWNERS = range(2)
+TOKENS, OWNERS, ITEMS = range(3)  # Only the host reads the last.
 
 ITEM_WORDS = 16
 SEQUENCE, FIRST_ROW, ROWS, KEY_BEGIN, KEY_END, FRESH_TOKEN = range(6)

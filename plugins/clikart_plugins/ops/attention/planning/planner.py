@@ -81,6 +81,7 @@ class Planner:
             units[:, at.KEY_BEGIN], units[:, at.KEY_END], rows, step_cost, self.workers
         )
         words += len(segments.unit) * at.ITEM_WORDS
+        work[at.ITEMS] = self.workers + len(segments.unit)
         units[:, at.PARTS] = np.bincount(segments.unit)
         if shared is None:
             _assign_slots(units)
