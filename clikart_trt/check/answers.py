@@ -23,6 +23,8 @@ FEWEST_ROWS = 4
 """Of a case that is judged by itself. With fewer, one token would decide."""
 Sequences = Sequence[Sequence[int]]
 """Token ids, or numbers for which `stand_ins` has embeddings."""
+Rows = Sequence[list[int]] | None
+"""For each sequence, the positions whose outputs are wanted, in order. None for all."""
 EncoderInputs = Mapping[str, np.ndarray]
 """An encoder's input, or what a decoder reads of its output, by name and for a batch of one."""
 
@@ -107,6 +109,7 @@ def run_rounds(
             layers = [layer.read() for layer in cache.snapshot(handle).attention_layers.values()]
             keys, values = ([pair[part].numpy() for pair in layers] for part in (0, 1))
             outputs = [np.array([row[i] for row in rows]) for i in range(len(signature.outputs))]
+            rows.clear()
             answers.append(Answer.of(outputs, keys, values))
         return answers
     finally:
@@ -120,15 +123,20 @@ def lengths_of(rounds: Sequence[Round]) -> list[int]:
     return [stops.get(sequence, 0) for sequence in range(max(stops) + 1)]
 
 
+def rows_of(rounds: Sequence[Round]) -> list[list[int]]:
+    """For each sequence, the positions at which `run_rounds` gives outputs."""
+    rows = [(span.sequence, position) for step in rounds for span, position in step.rows()]
+    return [[at for own, at in rows if own == i] for i in range(len(lengths_of(rounds)))]
+
+
 def at_rows(answers: Sequence[Answer], rounds: Sequence[Round]) -> list[Answer]:
     """Whole answers, cut to what `run_rounds` gives."""
-    rows = [(span.sequence, position) for step in rounds for span, position in step.rows()]
     return [
-        answer.at([position for own, position in rows if own == sequence])._replace(
+        answer.at(rows)._replace(
             keys=[keys[:, :length] for keys in answer.keys],
             values=[values[:, :length] for values in answer.values],
         )
-        for sequence, (answer, length) in enumerate(zip(answers, lengths_of(rounds), strict=False))
+        for answer, rows, length in zip(answers, rows_of(rounds), lengths_of(rounds), strict=False)
     ]
 
 
@@ -163,8 +171,8 @@ def typical(errors: np.ndarray) -> float:
 
 def scale_of(reference: np.ndarray) -> float:
     """The largest magnitude, but for the logits of banned tokens."""
-    magnitudes = np.abs(reference)
-    return float(magnitudes.max(initial=0, where=magnitudes < BANNED))
+    highest = reference.max(initial=0, where=reference < BANNED)
+    return float(max(highest, -reference.min(initial=0, where=reference > -BANNED)))
 
 
 def first_divergence(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Protocol
 
 import numpy as np
@@ -14,13 +15,21 @@ from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.graph.recurrent import CONVOLUTION, LINEAR_ATTENTION
 from clikart_trt.bundle.feeds import control_feeds
 from clikart_trt.bundle.signature import Input, Signature
-from clikart_trt.check.answers import Answer, EncoderInputs, Sequences, encoder_of
+from clikart_trt.check.answers import Answer, EncoderInputs, Rows, Sequences, encoder_of
 from clikart_trt.check.stand_ins import embedding_feeds
+
+_LONGEST_WHOLE, _CHUNK = 640, 256
+"""A longer sequence runs in chunks: a step holds all of its scores, and all of its logits."""
 
 
 class Reference(Protocol):
-    def run(self, sequences: Sequences) -> list[Answer]:
-        """Each sequence whole and by itself. It gets its `encoder_of` the `encoder_samples`."""
+    def run(self, sequences: Sequences, rows: Rows = None) -> list[Answer]:
+        """Each sequence by itself. It gets its `encoder_of` the `encoder_samples`."""
+
+
+def in_chunk(rows: list[int] | None, start: int, stop: int) -> list[int]:
+    """Those of `rows` that lie in `start:stop`, counted from `start`."""
+    return [at - start for at in range(start, stop) if rows is None or at in rows]
 
 
 class Oracle:
@@ -54,10 +63,10 @@ class Oracle:
             model.graph.inputs, list(self._outputs.values()), model.opset_imports
         )
 
-    def run(self, sequences: Sequences) -> list[Answer]:
-        return list(map(self._run, sequences))
+    def run(self, sequences: Sequences, rows: Rows = None) -> list[Answer]:
+        return list(map(self._run, sequences, rows or repeat(None)))
 
-    def _run(self, tokens: Sequence[int]) -> Answer:
+    def _run(self, tokens: Sequence[int], rows: list[int] | None) -> Answer:
         signature = self._signature
         cached = sorted(signature.having("key", "value"), key=lambda tensor: tensor.layer or 0)
         batch, new = signature.tokens.dims[:2]
@@ -68,11 +77,15 @@ class Oracle:
         ids[:, : len(tokens)] = tokens
         state = empty_state(signature, *ids.shape, encoded=encoder_of(tokens, self._encoded))
         outputs: dict[str, list[np.ndarray]] = {tensor.name: [] for tensor in signature.outputs}
+        if rows and not isinstance(new, int) and step > _LONGEST_WHOLE:
+            step = _CHUNK
         for past in range(0, len(tokens), step):
-            feeds = step_feeds(signature, ids, past, past + step) | state
+            end = min(past + step, ids.shape[1])
+            feeds = step_feeds(signature, ids, past, end) | state
             results = self._evaluate({self._inputs[name]: array for name, array in feeds.items()})
             for name, parts in outputs.items():
-                parts.append(results[self._outputs[name]].reshape(len(ids), step, -1)[0])
+                every = results.pop(self._outputs[name]).reshape(len(ids), end - past, -1)[0]
+                parts.append(every[in_chunk(rows, past, min(end, len(tokens)))])
             carried = (*cached, *signature.having("state"))
             state |= {tensor.name: results[self._outputs[tensor.present]] for tensor in carried}
         keys, values = (
@@ -83,7 +96,7 @@ class Oracle:
             ]
             for role in ("key", "value")
         )
-        return Answer.of([np.concatenate(p)[: len(tokens)] for p in outputs.values()], keys, values)
+        return Answer.of(list(map(np.concatenate, outputs.values())), keys, values)
 
 
 def empty_state(

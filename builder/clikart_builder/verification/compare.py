@@ -20,10 +20,9 @@ from clikart_trt.check.answers import (
     EncoderInputs,
     Sequences,
     all_logits,
-    all_outputs,
-    at_rows,
     first_divergence,
     lengths_of,
+    rows_of,
     run_rounds,
     scale_of,
 )
@@ -41,6 +40,8 @@ if TYPE_CHECKING:
 
 MOST_LOADED_BYTES = 3 * 10**9
 """A CPU graph that would take more is run from its files."""
+_AT_ONCE = 1 << 20
+"""Values. Polygraphy makes a dozen arrays of the size that it compares."""
 
 
 def verify_bundle(
@@ -56,7 +57,7 @@ def verify_bundle(
     drawn = (rng.integers(number_count(signature), size=max(n, 1)) for n in lengths_of(rounds))
     tokens = [with_embeddings(signature, numbers.tolist()) for numbers in drawn]
     tokens = decoder_samples(tokens, bundle.manifest.encoder)
-    expected = at_rows(oracle.run(tokens), rounds)
+    expected = oracle.run(tokens, rows_of(rounds))
     del oracle  # Its copy of the weights can go before the runtime loads its own.
     return compare(bundle, rounds, tokens, expected, backend=backend, with_fp8=not quick, **load)
 
@@ -70,7 +71,7 @@ def compare(
     with_fp8: bool = False,
     **load: Any,
 ) -> Report:
-    """`expected` are the source's answers, cut by `at_rows`."""
+    """`expected` are the source's answers at `rows_of(rounds)`."""
     manifest, load = bundle.manifest, {"check": False} | load
     encoders = encoders_of(bundle)
     cpu, bundle = manifest.artifacts.get(host.CPU), copy(bundle)
@@ -81,16 +82,16 @@ def compare(
     got = run_rounds(runtime, rounds, tokens, encoders, advance)
     del runtime
 
-    ours, theirs = all_logits(got), all_logits(expected)
+    ours, theirs = _rows(got), _rows(expected)
+    most = tolerance.largest * max(map(scale_of, theirs))
     comparisons = [
-        _compare_logits(case, ours[rows], theirs[rows], tolerance.largest * scale_of(theirs))
+        _compare_logits(case, [ours[i] for i in rows], [theirs[i] for i in rows], most)
         for case, rows in rows_by_case(rounds, manifest).items()
     ]
-    further = zip(manifest.signature.outputs, all_outputs(got), all_outputs(expected), strict=True)
-    comparisons += [
-        _compare_logits(f"all, in {output.name}", a, b, tolerance.largest * scale_of(b))
-        for output, a, b in list(further)[1:]
-    ]
+    for index, output in list(enumerate(manifest.signature.outputs))[1:]:
+        a, b = _rows(got, index), _rows(expected, index)
+        most = tolerance.largest * max(map(scale_of, b))
+        comparisons.append(_compare_logits(f"all, in {output.name}", a, b, most))
     notes = [
         f"No sequence passed the window of {window:,} tokens. `clikart-trt verify` goes that far."
         for window in unreached_windows(rounds, manifest)
@@ -108,7 +109,8 @@ def compare(
     elif with_fp8 and _has_fp8(manifest):
         load["kv_dtype"] = "fp8"
         runtime = Runtime.load(bundle, **load)
-        ours = all_logits(run_rounds(runtime, rounds, tokens, encoders))
+        del got, ours
+        ours = _rows(run_rounds(runtime, rounds, tokens, encoders))
         comparisons.append(_compare_logits("all, FP8 cache", ours, theirs, None))
     return Report(backend, tolerance.dtype, tuple(comparisons), layer, tuple(notes))
 
@@ -138,13 +140,23 @@ def _compare_routed(
     ]
 
 
+def _rows(answers: Sequence[Answer], output: int = 0) -> list[np.ndarray]:
+    """As views: with a large vocabulary, each copy of them all would take hundreds of MB."""
+    return [row for answer in answers for row in answer.outputs[output]]
+
+
 def _compare_logits(
-    case: str, got: np.ndarray, expected: np.ndarray, tolerance: float | None
+    case: str, got: list[np.ndarray], expected: list[np.ndarray], tolerance: float | None
 ) -> Comparison:
-    result = _compare(got, expected, np.inf if tolerance is None else tolerance)
-    same_top = float(np.mean(got.argmax(axis=1) == expected.argmax(axis=1)))
-    passed = bool(result) and bool(np.isfinite(result.max_absdiff))
-    return Comparison(case, len(got), result.max_absdiff, tolerance, same_top, passed)
+    step, most = max(1, _AT_ONCE // len(got[0])), np.inf if tolerance is None else tolerance
+    results = [
+        _compare(np.array(got[at : at + step]), np.array(expected[at : at + step]), most)
+        for at in range(0, len(got), step)
+    ]
+    error = float(np.max([result.max_absdiff for result in results]))
+    same_top = np.mean([a.argmax() == b.argmax() for a, b in zip(got, expected, strict=True)])
+    passed = all(results) and bool(np.isfinite(error))
+    return Comparison(case, len(got), error, tolerance, float(same_top), passed)
 
 
 def _compare(got: np.ndarray, expected: np.ndarray, tolerance: float) -> OutputCompareResult:

@@ -3,12 +3,20 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 from clikart_builder import build
+from clikart_builder.decoder.oracle import Oracle
+from clikart_builder.layouts.packed.pack import pack
+from clikart_builder.layouts.packed.run import PackedRun
+from clikart_builder.sources.find import resolve
 from clikart_builder.verification import verify
+from clikart_builder.verification.transformers_oracle import TransformersOracle
 from clikart_plugins.ops.attention.cpu import CpuAttention
 from clikart_plugins.ops.attention.reference import ReferenceAttention
 from clikart_trt import ClikartError, KVCache, KVSpecOptions
@@ -16,7 +24,7 @@ from clikart_trt.bundle import Bundle
 from clikart_trt.check.schedule import schedule
 from clikart_trt.specs import Limits
 from tests.support import cli, double
-from tests.support.models import TINY_KV, tiny_bundle, tiny_model
+from tests.support.models import TINY_KV, tiny_bundle, tiny_checkpoint, tiny_model
 
 DEEP = {"num_hidden_layers": 4}
 CASES = {"ragged prefill", "chunked prefill", "decode", "across a block edge", "past the window"}
@@ -40,6 +48,28 @@ def test_a_right_bundle_passes_every_case_and_its_fp8_error_is_reported():
     assert "FP8" in fp8.case
     assert fp8.tolerance is None
     assert fp8.error > 100 * max(row.error for row in checked)
+
+
+@torch.no_grad()
+def test_the_oracles_hold_only_the_wanted_logits_of_a_long_sequence():
+    tokens, rows = [np.arange(700) * 7 % 250, [5]], [[0, 255, 256, 699], []]
+    model = AutoModelForCausalLM.from_pretrained(tiny_checkpoint("mistral"))
+    expected = model(torch.tensor(tokens[0])[None]).logits[0, rows[0]]
+    checkpoint, decoder = (
+        resolve(tiny_checkpoint("mistral")).checkpoint,
+        resolve(tiny_model("mistral")).decoder(),
+    )
+    projected = []
+    checkpoint.model.lm_head.register_forward_hook(lambda *args: projected.append(args[2].shape[1]))
+    for oracle in (
+        TransformersOracle(checkpoint, decoder),
+        Oracle(decoder),
+        PackedRun(pack(decoder, 1024)),
+    ):
+        long, unwanted = oracle.run([tokens[0].tolist(), tokens[1]], rows)
+        np.testing.assert_allclose(long.logits, expected, atol=1e-3)
+        assert (long.keys[0].shape[1], len(unwanted.logits)) == (700, 0)
+    assert projected == [3, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from clikart_plugins.state import LayerSpec
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors
 from clikart_trt.bundle.program import EMBEDDINGS, INPUT_IDS, LOGIT_ROWS, POSITION_IDS, OpCall
 from clikart_trt.cache.snapshot import LayerSnapshot
-from clikart_trt.check.answers import Answer, Sequences, encoder_of
+from clikart_trt.check.answers import Answer, Rows, Sequences, encoder_of
 from clikart_trt.check.stand_ins import stand_ins
 
 Arrays = dict[ir.Value, np.ndarray]
@@ -33,7 +33,7 @@ class PackedRun:
         self.model, self.ops, self.weights = tidy(packed.model), packed.ops, packed.weights
         self.cross = cross_keys(packed)
 
-    def run(self, sequences: Sequences) -> list[Answer]:
+    def run(self, sequences: Sequences, rows: Rows = None) -> list[Answer]:
         """All in one pass, so that each weight is read once."""
         lengths, stages = list(map(len, sequences)), list[Stage]()
         for index, piece in enumerate(cut(self.model)):
@@ -43,6 +43,11 @@ class PackedRun:
                 stages += [_Split(self, index, op)] if isinstance(op, FusedAttention) else []
                 stages.append(_Op(self, index, sequences))
         tensors, outputs = self._feeds(sequences), list(map(name_of, self.model.graph.outputs))
+        counts = list(map(len, rows or sequences))
+        if rows:
+            starts = np.cumsum([0, *lengths])
+            picked = [start + at for start, own in zip(starts, rows, strict=False) for at in own]
+            tensors[LOGIT_ROWS] = tensors[LOGIT_ROWS][picked]
         specs = {
             s.writer: s.spec
             for s in states_of(self.ops, "paged")
@@ -50,11 +55,11 @@ class PackedRun:
         }
         stored = [self.ops[i].tensor_names(i, self.ops[i].stored) for i in specs]
         ProgramLoop(stages, [*outputs, *(name for pair in stored for name in pair)]).run(tensors)
-        given = zip(*(tensors[name].split(lengths) for name in outputs), strict=True)
+        given = zip(*(tensors[name].split(counts) for name in outputs), strict=True)
         answers = [Answer.of([part.numpy() for part in own], [], []) for own in given]
         for spec, pair in zip(specs.values(), stored, strict=True):
-            rows = torch.stack([tensors[name] for name in pair]).swapaxes(1, 2)
-            layer = LayerSnapshot(0, rows, unpadded=spec.unpadded, latent=spec.latent)
+            held = torch.stack([tensors[name] for name in pair]).swapaxes(1, 2)
+            layer = LayerSnapshot(0, held, unpadded=spec.unpadded, latent=spec.latent)
             apart = (part.split(lengths, 1) for part in layer.read())
             for answer, keys, values in zip(answers, *apart, strict=True):
                 answer.keys.append(keys.numpy())
