@@ -9,6 +9,7 @@ CHECKOUT is another version of this project, whose own copy of this benchmark ta
 """
 
 import argparse
+import gc
 import json
 import os
 import shlex
@@ -33,6 +34,14 @@ from clikart_trt.specs import Limits
 
 VOCAB, GROUP = 32, 16
 LLAMA = AttentionParams(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5)
+SCALES = [
+    (256, 1000, 200),
+    (2560, 1000, 200),
+    (32, 4000, 2000),
+    (32, 40_000, 2000),
+    (32, 4000, 20_000),
+]
+"""Batch, and the most tokens of a prompt and of an output."""
 WORKER = """
 import sys
 from benchmarks.host_step import step_microseconds
@@ -94,6 +103,32 @@ def step_microseconds(batch: int, steps: int, clock: str, *, stream: bool) -> fl
     return float(np.median(groups)) * 1e6
 
 
+def serve_requests(batch: int, prompt: int, output: int, clock: str) -> str:
+    """Three batches' worth of streamed requests, which come and go. Returns a table's row."""
+    rng, now, times = np.random.default_rng(0), getattr(time, clock), []
+    longest = prompt + output
+    with Engine(
+        runtime_with_no_model(batch, longest, batch * longest // 16), overlap=True
+    ) as engine:
+        gc.collect()
+        gc.freeze()  # as `serve` does
+        for _ in range(3 * batch):
+            params = SamplingParams(max_tokens=rng.integers(output // 2, output), temperature=0)
+            engine.submit(
+                rng.integers(VOCAB, size=rng.integers(prompt // 2, prompt)), params, stream=True
+            )
+        while engine.busy:
+            start = now()
+            engine.step()
+            times.append(now() - start)
+        gc.unfreeze()
+    tokens = engine.counters.prompt_tokens + engine.counters.generated_tokens
+    figures = (
+        f"{1e6 * sum(times) / tokens:.2f} | {1e3 * np.mean(times):.2f} | {1e3 * max(times):.1f}"
+    )
+    return f"| {batch} | {prompt} | {output} | {figures} |"
+
+
 @contextmanager
 def worker_in(checkout: Path):
     """Gives the `step_microseconds` of another checkout, which runs in a process of its own."""
@@ -116,7 +151,16 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=320)
     parser.add_argument("--rounds", type=int, default=5, help="each figure is their median")
     parser.add_argument("--clock", choices=["perf_counter", "process_time"], default="perf_counter")
+    parser.add_argument(
+        "--scale", action="store_true", help="whole requests, at ten times each size"
+    )
     args = parser.parse_args(arguments)
+    if args.scale:
+        print("| Batch | Prompt | Output | µs per token | Mean step, ms | Longest step, ms |")
+        print("|--:|--:|--:|--:|--:|--:|")
+        for sizes in SCALES:
+            print(serve_requests(*sizes, args.clock), flush=True)
+        return
     vllm = json.loads(subprocess.check_output(shlex.split(args.vllm))) if args.vllm else {}
     print("| Batch | Streaming | µs per step | Baseline, µs | Ratio | vLLM, µs | Ratio |")
     print("|--:|---|--:|--:|--:|--:|--:|")

@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,14 @@ from clikart_plugins.indices import StepIndices
 from clikart_plugins.state import LayerPool, LayerSpec, Pool, Spec, StatePool, group_layers
 from clikart_trt.cache.base import Cache, EncoderOutputs
 from clikart_trt.cache.cross import CrossKeys
-from clikart_trt.cache.device.memory import allocate, budget, copy_pages, state_views
+from clikart_trt.cache.device.memory import (
+    allocate,
+    budget,
+    checked_device,
+    copy_pages,
+    layer_scales,
+    state_views,
+)
 from clikart_trt.cache.device.step_buffer import StepBuffer
 from clikart_trt.cache.device.transfer import read_row, read_state, write_row
 from clikart_trt.cache.encoder import EncoderInputs, salted
@@ -37,10 +42,8 @@ from clikart_trt.cache.host.tables import PageTable
 from clikart_trt.cache.snapshot import (
     FP8,
     LayerSnapshot,
-    Scales,
     Snapshot,
     StateSnapshot,
-    fp8_scale,
 )
 from clikart_trt.tokens import Tokens, ids_of
 
@@ -81,7 +84,7 @@ class KVCache(Cache):
         fingerprint: str = "",
         encoder_inputs: EncoderInputs | None = None,
     ) -> None:
-        super().__init__(layers, max_sequences, max_seq_len, dtype, _device(device))
+        super().__init__(layers, max_sequences, max_seq_len, dtype, checked_device(device))
         require_whole("block_size", block_size, 1)
         if dtype not in DTYPES:
             raise CacheError(f"A cache's dtype is one of {DTYPES}, not {dtype}.")
@@ -90,7 +93,7 @@ class KVCache(Cache):
         self.fingerprint = fingerprint
 
         groups = row_groups(self.layers, block_size, max_seq_len, dtype.itemsize)
-        self._scales = _scales(dtype, kv_amax, self.layers)
+        self._scales = layer_scales(dtype, kv_amax, self.layers)
         capacity = budget(
             groups,
             self.device,
@@ -158,7 +161,8 @@ class KVCache(Cache):
                 self._cross.offer(row, root)
         digests, branch = [], 0
         if self.prefix_reuse and len(tokens):
-            digests = block_digests(root, tokens[:-1], self.block_size)
+            known = self._allocator.needed_blocks
+            digests = block_digests(root, tokens[:-1], self.block_size, known)
             if self._states:
                 branch = self._allocator.cached_keys(digests) * self.block_size
             del digests[self._allocator.reuse(row, digests) :]
@@ -464,31 +468,3 @@ def _starts(snapshot: Snapshot, table: PageTable) -> list[int]:
     """The position of the first key of each of a row group's layers."""
     layers = (snapshot.layers[i] for i in table.group.layers)
     return [layer.start for layer in layers if isinstance(layer, LayerSnapshot)]
-
-
-def _scales(
-    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], specs: Sequence[Spec]
-) -> list[Scales]:
-    if dtype != FP8:
-        return [(1.0, 1.0)] * len(specs)
-    layers = sum(isinstance(spec, LayerSpec) for spec in specs)
-    if len(kv_amax) != layers or not all(isfinite(a) for pair in kv_amax for a in pair):
-        raise CacheError(
-            f"An FP8 cache needs kv_amax: the largest |key| and |value| of each of its {layers} "
-            "attention layers. A bundle's manifest has them."
-        )
-    scales, pairs = [], iter(kv_amax)
-    for spec in specs:
-        keys, values = next(pairs) if isinstance(spec, LayerSpec) else (0.0, 0.0)
-        if isinstance(spec, LayerSpec) and spec.latent:  # Its halves are one row, with one scale.
-            keys = values = max(keys, values)
-        scales.append((fp8_scale(keys), fp8_scale(values)))
-    return scales
-
-
-def _device(asked: str | torch.device) -> torch.device:
-    with suppress(RuntimeError):  # torch knows no such name
-        device = torch.device(asked)
-        if device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available()):
-            return device
-    raise CacheError(f"There is no device '{asked}' here. Use 'cpu', or a CUDA GPU.")

@@ -190,7 +190,13 @@ class Sample:
             return self.abort("length")
         reason: FinishReason | None = None
         too_few = (request.params.min_tokens or 0) - len(completion.token_ids)
-        for count, token in enumerate(tokens, 1):
+        held = 0
+        if text and len(tokens) > 1 and not self.watched:  # as a rule, its whole output
+            early = tokens[:-1]
+            if request.stop_tokens.isdisjoint(early) and NOT_A_NUMBER not in early:
+                text.hold(early)
+                held = len(early)
+        for count, token in enumerate(tokens[held:], held + 1):
             if token == NOT_A_NUMBER:
                 raise ClikartError(
                     "The model's logits are not finite. Check it with `clikart-trt verify`."

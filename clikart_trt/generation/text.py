@@ -66,10 +66,19 @@ class TextStream:
         self._passed = token
         return word
 
-    def push(self, token: int, may_stop: bool = True) -> None:
+    def hold(self, tokens: Sequence[int]) -> None:
+        """As a `push` of each, where there is no stop string. They are decoded in one go."""
+        self._catch_up()
+        special, kept = self._vocabulary.special, self._kept
+        self._held += [token for token in tokens if token not in special or token in kept]
+
+    def _catch_up(self) -> None:
         self._is_clear = False
         if self._passed is not None:
             self._before, self._known, self._passed = [self._passed], None, None
+
+    def push(self, token: int, may_stop: bool = True) -> None:
+        self._catch_up()
         if self._after_character and not self._held and (word := self._vocabulary.word(token)):
             self._before, self._known = [token], None  # most tokens need no decoding
             self._append(word, may_stop)

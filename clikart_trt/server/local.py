@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import socket
 import sys
@@ -62,6 +63,10 @@ def serve(
     sys.setswitchinterval(0.0005)
     service = Service(runtime, options)
     server = create_server(service, options)
+    # Streaming makes objects fast enough to bring on full collections, and each would stall every
+    # request while it walks those of torch and transformers.
+    gc.collect()
+    gc.freeze()
     with listen(options) as listener:
         # After draining, uvicorn raises the signal again. A clean stop should exit with status 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

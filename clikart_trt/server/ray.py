@@ -7,6 +7,7 @@ Ray does the routing, the health checks and the restarts.
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -66,6 +67,8 @@ class Replica:
         from clikart_trt.server.service import Service
 
         self._service = Service(Runtime.load(bundle, **load_options), options)
+        gc.collect()
+        gc.freeze()  # as in `local.serve`
         await self._service.engine.__aenter__()
 
     async def describe(self, route: Route) -> dict[str, Any]:

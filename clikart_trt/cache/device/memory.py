@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Sequence
-from math import prod
+from contextlib import suppress
+from math import isfinite, prod
 
 import numpy as np
 import torch
 
 from clikart_plugins.errors import CacheError, CacheFullError, require_whole
-from clikart_plugins.state import RecurrentSpec, Spec
+from clikart_plugins.state import LayerSpec, RecurrentSpec, Spec
 from clikart_trt.cache.host.arena import slack
 from clikart_trt.cache.host.groups import RowGroup
+from clikart_trt.cache.snapshot import FP8, Scales, fp8_scale
 
 DEFAULT_SHARE = {"cuda": 0.8, "cpu": 0.5}
 STATE_SLOTS = 5
@@ -112,3 +114,31 @@ def copy_pages(raw: torch.Tensor, sources: np.ndarray, targets: np.ndarray, toke
     pairs = torch.from_numpy(np.stack([sources, targets])).to(raw.device, non_blocking=True)
     for source_part, target_part in pairs.split(at_once, dim=1):
         raw[target_part] = raw[source_part]
+
+
+def layer_scales(
+    dtype: torch.dtype, kv_amax: Sequence[tuple[float, float]], specs: Sequence[Spec]
+) -> list[Scales]:
+    if dtype != FP8:
+        return [(1.0, 1.0)] * len(specs)
+    layers = sum(isinstance(spec, LayerSpec) for spec in specs)
+    if len(kv_amax) != layers or not all(isfinite(a) for pair in kv_amax for a in pair):
+        raise CacheError(
+            f"An FP8 cache needs kv_amax: the largest |key| and |value| of each of its {layers} "
+            "attention layers. A bundle's manifest has them."
+        )
+    scales, pairs = [], iter(kv_amax)
+    for spec in specs:
+        keys, values = next(pairs) if isinstance(spec, LayerSpec) else (0.0, 0.0)
+        if isinstance(spec, LayerSpec) and spec.latent:  # Its halves are one row, with one scale.
+            keys = values = max(keys, values)
+        scales.append((fp8_scale(keys), fp8_scale(values)))
+    return scales
+
+
+def checked_device(asked: str | torch.device) -> torch.device:
+    with suppress(RuntimeError):  # torch knows no such name
+        device = torch.device(asked)
+        if device.type == "cpu" or (device.type == "cuda" and torch.cuda.is_available()):
+            return device
+    raise CacheError(f"There is no device '{asked}' here. Use 'cpu', or a CUDA GPU.")

@@ -47,6 +47,9 @@ class Allocator:
             for pool in arena.pools
         ]
         self.states = next((t for t in self.tables if isinstance(t, StateTable)), None)
+        whole = (t for t in self.tables if type(t) is PageTable and t.group.paged and not t.slides)
+        self.needed_blocks = next((table.pool.index for table in whole), None)
+        """The digests of a group that must have every block of a prefix, if there is one."""
         self.peak_bytes = 0
         self._lengths = lengths
         self._writable_until = np.zeros_like(lengths)

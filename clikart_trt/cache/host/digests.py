@@ -4,6 +4,7 @@ A block's ids are followed by the digest of each embedding in it. That makes it 
 block of ids alone, so the two kinds never hash the same bytes.
 """
 
+from collections.abc import Container
 from hashlib import sha256
 from operator import add
 
@@ -26,15 +27,20 @@ def root_digest(salt: str | bytes | None) -> bytes:
     return sha256(salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt).digest()
 
 
-def block_digests(before: bytes, tokens: AnyTokens, block_size: int) -> list[bytes]:
-    """The digests of the full blocks of `tokens`, which follow the digest `before`."""
+def block_digests(
+    before: bytes, tokens: AnyTokens, block_size: int, known: Container[bytes] | None = None
+) -> list[bytes]:
+    """The digests of the full blocks of `tokens`, which follow the digest `before`. They end
+    before the first that is not `known`, if that is given."""
     data, size = ids_of(tokens).astype(np.int32).tobytes(), 4 * block_size
-    digests = []
+    digests, embedded = [], tokens.digests if isinstance(tokens, Tokens) else None
     for start in range(0, len(data) - size + 1, size):
         block = data[start : start + size]
-        if isinstance(tokens, Tokens):
-            block += b"".join(tokens.digests[start // 4 :][:block_size])
+        if embedded is not None:
+            block += b"".join(embedded[start // 4 :][:block_size])
         before = sha256(before + block).digest()
+        if known is not None and before not in known:
+            break
         digests.append(before)
     return digests
 

@@ -13,10 +13,13 @@ quick = settings(derandomize=True, deadline=None, max_examples=80)
 
 
 def pieces(tokenizer, tokens, stop=(), prompt=()):
-    """A second stream finds the words that the first has met, and must give the same."""
+    """A second stream finds the words that the first has met, and a third decodes all at once."""
     vocabulary = Vocabulary(tokenizer)
     first, second = (streamed(TextStream(vocabulary, prompt, stop), tokens) for _ in range(2))
     assert first == second
+    if not stop:
+        (whole := TextStream(vocabulary, prompt, stop)).hold(tokens)
+        assert whole.take(last=True) == "".join(first)
     return first
 
 

@@ -23,7 +23,8 @@ class WorkList:
         """Whether this step leaves the appending to a launch of its own."""
         self._follower: tuple[bytes, bytes, bytes | None] | None = None
         """The queries, keys and offsets of the step that may take the list over."""
-        self._new_keys = self._shared_pages = np.empty(0, np.int32)
+        self._new_keys: np.ndarray = np.empty(0, np.int32)
+        self._shared_pages: np.ndarray = np.empty(0, np.int32)
         self._growing: np.ndarray | None = None
         """The words that then rise by one. Found when the first such step comes."""
         self._steps = 0
