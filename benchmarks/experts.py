@@ -12,9 +12,10 @@ import torch
 
 from benchmarks.attention.measure import describe, summary_of, time_calls
 from benchmarks.gpu_options import parse_options
+from clikart_plugins.ops.experts.cpu import CpuExperts
 from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import Activation, ExpertsParams, Matrices
-from clikart_plugins.ops.experts.reference import ReferenceExperts, plain_experts
+from clikart_plugins.ops.experts.reference import plain_experts
 
 # Experts, top-k, hidden size and inner size.
 SHAPES = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "gpt-oss-20b": (32, 4, 2880, 2880)}
@@ -85,7 +86,7 @@ def measure(op, weights, tokens, dtype, device):
     x = torch.randn(tokens, op.width, dtype=dtype, device=device)
     shares, choices = torch.rand(ROUTINGS, tokens, op.experts, device=device).topk(op.top_k)
     shares, narrow, out = shares.to(dtype), choices.int(), x.new_empty(tokens, op.top_k, op.width)
-    kind = KernelExperts if device == "cuda" else ReferenceExperts
+    kind = KernelExperts if device == "cuda" else CpuExperts
     executor = kind([op], [None], dtype=dtype, max_tokens=tokens, weights=[weights])
 
     def ours(turn):
@@ -125,8 +126,8 @@ def main():
     deadline, device = time.monotonic() + options.seconds, "cpu" if options.toy else "cuda"
     shapes, counts, dtype = SHAPES, (1, 16, 2048), torch.bfloat16
     if options.toy:
-        real = {"Qwen3-30B-A3B": SHAPES["Qwen3-30B-A3B"]}
-        shapes, counts = real if options.real_sizes else {"toy": (4, 2, 128, 64)}, (1, 16)
+        real = {"Qwen3-30B-A3B": SHAPES["Qwen3-30B-A3B"]}, (1, 16, 128, 512)
+        shapes, counts = real if options.real_sizes else ({"toy": (4, 2, 128, 64)}, (1, 16))
     found = describe(device) | {"rows": [], "not_checked": []}
     for form, name in ((form, name) for form in FORMATS for name in shapes):
         if time.monotonic() > deadline:

@@ -17,6 +17,8 @@ _HOW: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz"},  # Sums in any order. NaN and infinity still count.
 }
+READ = 8
+"""Multiply-adds, in the time that it takes to read a float32 from memory."""
 _THREAD_WORK = 500_000
 """Multiply-adds, in about the time that it takes to wake a thread."""
 

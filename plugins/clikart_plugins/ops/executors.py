@@ -13,7 +13,7 @@ from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_at
 from clikart_plugins.ops.base import Executor, Op, states_of
 from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import ExpertsParams
-from clikart_plugins.ops.experts.reference import ReferenceExperts, plain_experts
+from clikart_plugins.ops.experts.reference import plain_experts
 from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
 from clikart_plugins.ops.recurrent.reference import ADVANCE, ReferenceRecurrent, plain_recurrent
 
@@ -43,9 +43,15 @@ def _cpu_attention(ops: Sequence[Any], pools: Sequence[Any], **settings: Any) ->
     return (CpuAttention if in_place else ReferenceAttention)(ops, pools, **settings)
 
 
+def _cpu_experts(*arguments: Any, **settings: Any) -> Executor:
+    from clikart_plugins.ops.experts.cpu import CpuExperts
+
+    return CpuExperts(*arguments, **settings)
+
+
 IMPLEMENTATIONS: dict[type[Op], Implementation] = {
     AttentionParams: Implementation(plain_attention, _cpu_attention, KernelAttention),
-    ExpertsParams: Implementation(plain_experts, ReferenceExperts, KernelExperts),
+    ExpertsParams: Implementation(plain_experts, _cpu_experts, KernelExperts),
     **dict.fromkeys(ADVANCE, Implementation(plain_recurrent, ReferenceRecurrent, KernelRecurrent)),
 }
 
@@ -90,7 +96,7 @@ class Executors:
             layers, kept = [ops[i] for i in own], list[Any](map(pool_of.get, own))
             executor = make(layers, kept, dtype=dtype, max_tokens=max_tokens)
             fused = any(isinstance(op, FusedAttention) for op in layers)
-            if fused and not isinstance(executor, KernelAttention):
+            if fused and not getattr(executor, "splits_heads", False):
                 executor = SplitFirst(executor, layers, kept[0].keys.device)
             self.by_kind[kind] = executor
             self._places |= {index: (executor, layer) for layer, index in enumerate(own)}
@@ -103,6 +109,11 @@ class Executors:
         """`tensors` are the op's inputs, then its outputs."""
         executor, layer = self._places[index]
         executor.run(layer, *tensors)
+
+    def bind(self, index: int, *tensors: torch.Tensor) -> Callable[[], None]:
+        """`run` as a call for any step with the same tokens, which an executor may prepare."""
+        executor, layer = self._places[index]
+        return getattr(executor, "bind", partial(partial, executor.run))(layer, *tensors)
 
     def enqueue(
         self, index: int, tokens: int, addresses: list[int], indices: IndexAddresses, stream: int

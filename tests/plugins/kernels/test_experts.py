@@ -15,9 +15,11 @@ from clikart_builder.graph.quantized import ELEMENTS, Quantized
 from clikart_builder.layouts.packed.experts.matcher import ExpertWeights
 from clikart_builder.layouts.packed.experts.stacks import Stack
 from clikart_plugins.cuda.targets import RESERVED_SHARED_BYTES, TARGETS
+from clikart_plugins.errors import ClikartError
+from clikart_plugins.ops.experts.cpu import CpuExperts
 from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import Activation, ExpertsParams, Matrices
-from clikart_plugins.ops.experts.reference import ReferenceExperts
+from clikart_plugins.ops.experts.reference import plain_experts
 from tests.support.triton import compile_for, compiled, resources
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -149,12 +151,14 @@ class Problem:
         x, choices = self.inputs(tokens, dtype)
         choices[0, 0] = -1
         expected = self.expected(x, choices)
+        defined = plain_experts(self.op, x, choices, weights=self.weights)
+        torch.testing.assert_close(defined, expected)
         expected[real or tokens :] = 0
-        for kind in (ReferenceExperts, KernelExperts):
-            executor = self.executor(kind, dtype, tokens)
+        for kind, device in ((CpuExperts, "cpu"), (KernelExperts, DEVICE)):
+            executor = self.executor(kind, dtype, tokens, device)
             executor.plan(step_of(real or tokens))
-            out = torch.full(expected.shape, torch.nan, dtype=dtype, device=DEVICE)
-            executor.run(0, x.to(DEVICE), choices.to(DEVICE), out)
+            out = torch.full(expected.shape, torch.nan, dtype=dtype, device=device)
+            executor.run(0, x.to(device), choices.to(device), out)
             assert_near(out, expected)
 
 
@@ -187,6 +191,20 @@ def test_each_activation(activation, dtype):
 def test_each_tiling_with_padding(tokens, real, experts, dtype):
     form = "fp8" if experts == 6 else "float"
     Problem(form, "clamped", (32, 16, 16), experts).check(dtype, tokens, real)
+
+
+@pytest.mark.parametrize("form", [*FORMATS, torch.float32])
+def test_the_cpu_computes_in_float32_at_odd_sizes_on_three_threads(form, monkeypatch):
+    monkeypatch.setattr("clikart_plugins.loops._THREAD_WORK", 100)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    problem = Problem(form if form in FORMATS else "float", sizes=(162, 74, 131))
+    weights = {n: w if form in FORMATS else w.float() for n, w in problem.weights.items()}
+    (x, choices), out = problem.inputs(21, torch.float32), torch.empty(21, 2, 131)
+    CpuExperts([problem.op], [None], max_tokens=21, weights=[weights]).run(0, x, choices, out)
+    torch.testing.assert_close(out, problem.expected(x, choices))
+    weights["up.values"] = weights["up.values"][1:]
+    with pytest.raises(ClikartError, match=r"up\.values is not"):
+        CpuExperts([problem.op], [None], max_tokens=21, weights=[weights])
 
 
 @pytest.mark.gpu

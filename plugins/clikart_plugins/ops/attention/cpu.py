@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from clikart_plugins.loops import share
+from clikart_plugins.loops import READ, share
 from clikart_plugins.ops.attention import cpu_loops
+from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention, RotaryAttention
 from clikart_plugins.ops.attention.reference import PoolRows
 
 if TYPE_CHECKING:
     from clikart_plugins.indices import StepIndices
-    from clikart_plugins.ops.attention.params import AttentionParams
     from clikart_plugins.state import LayerPool
-
-_READ = 8
-"""Multiply-adds, in the time that it takes to read a value from memory."""
 
 
 class CpuAttention:
     """An `Executor`. It reads only rows that hold a served key."""
+
+    splits_heads = True
 
     def __init__(
         self, layers: Sequence[AttentionParams], pools: Sequence[LayerPool], **settings: Any
@@ -31,7 +30,7 @@ class CpuAttention:
         self._layers = list(map(_layer, layers, pools))
         self._steps: dict[int, tuple[cpu_loops.Sequences, int, int]] = {}
         self._threads = torch.get_num_threads()
-        self._tokens, self._no_angles = 0, np.zeros((0, 0), np.float32)
+        self._tokens = 0
 
     @staticmethod
     def takes(pool: LayerPool) -> bool:
@@ -49,30 +48,49 @@ class CpuAttention:
             pairs = (starts[1:] - starts[:-1]).astype(np.int64) @ totals
             self._steps[group] = sequences, int(pairs), int(totals.sum())
             self._tokens = int(starts[-1])
-        self._no_angles = np.zeros((self._tokens, 0), np.float32)
 
     def run(self, layer: int, *tensors: torch.Tensor) -> None:
         """`tensors` are the op's inputs and its output."""
+        if self._tokens < len(tensors[-1]):
+            tensors[-1][self._tokens :] = 0
+        self.bind(layer, *tensors)()
+
+    def bind(self, layer: int, *tensors: torch.Tensor) -> Callable[[], None]:
         op, this, tokens = self._ops[layer], self._layers[layer], self._tokens
-        sequences, pairs, keys = self._steps[self._groups[layer]]
         *inputs, out = [tensor.numpy() for tensor in tensors]
-        if tokens < len(out):
-            out[tokens:] = 0
         # The loops check no index, so each shape is stated here.
-        out, angles = out[:tokens].reshape(tokens, op.heads, op.head_dim), self._no_angles
-        stored = op.kv_heads * op.stored_dim
-        widths = op.heads * op.head_dim, stored, stored
-        q, *new = (x[:tokens].reshape(tokens, n) for x, n in zip(inputs, widths, strict=False))
-        if new:
-            work = 2 * _READ * tokens * stored
-            share(cpu_loops.append, self._threads, work, this, sequences, *new, angles)
-        work = 2 * op.head_dim * (pairs * op.heads + _READ * keys * op.kv_heads)
-        share(cpu_loops.attend, self._threads, work, this, sequences, q, angles, out)
+        out = out[:tokens].reshape(tokens, op.heads, op.head_dim)
+        stored, angles = op.kv_heads * op.stored_dim, np.empty((tokens, 0), np.float32)
+        if isinstance(op, FusedAttention):
+            q = inputs[0][:tokens].reshape(tokens, op.width)
+            new = [q, q]
+            if isinstance(op, RotaryAttention):
+                angles = inputs[1][:tokens].reshape(tokens, op.rotary_dim)
+        else:
+            widths = zip(inputs, (op.heads * op.head_dim, stored, stored), strict=False)
+            q, *new = (x[:tokens].reshape(tokens, width) for x, width in widths)
+        steps, group, threads = self._steps, self._groups[layer], self._threads
+        per_pair, per_key = 2 * op.heads * op.head_dim, 2 * READ * stored
+
+        def call() -> None:
+            sequences, pairs, keys = steps[group]
+            if new:
+                share(cpu_loops.append, threads, tokens * per_key, this, sequences, *new, angles)
+            work = pairs * per_pair + keys * per_key
+            share(cpu_loops.attend, threads, work, this, sequences, q, angles, out)
+
+        return call
 
 
 def _layer(op: AttentionParams, pool: LayerPool) -> cpu_loops.Layer:
     keys, values = PoolRows(pool.keys, 1), PoolRows(pool.values, 1)
     group = op.heads // op.kv_heads
+    columns = (0, group * op.head_dim, op.head_dim, 0, op.stored_dim, 0, op.stored_dim)
+    norms, epsilon = np.zeros((2, 0), np.float32), None
+    if isinstance(op, FusedAttention):
+        op.check_supported()
+        columns, epsilon = (*op.q_columns, *op.k_columns, *op.v_columns), op.epsilon
+        norms = np.array([op.q_norm or (), op.k_norm or ()], np.float32)
     return cpu_loops.Layer(
         keys=keys.table.numpy(),
         values=values.table.numpy(),
@@ -80,7 +98,7 @@ def _layer(op: AttentionParams, pool: LayerPool) -> cpu_loops.Layer:
         page_size=pool.keys.shape[2],
         kv_heads=op.kv_heads,
         group=group,
-        columns=(0, group * op.head_dim, op.head_dim, 0, op.stored_dim, 0, op.stored_dim),
+        columns=columns,
         causal=op.causal,
         window=op.window or 0,
         chunked=op.chunked,
@@ -88,7 +106,7 @@ def _layer(op: AttentionParams, pool: LayerPool) -> cpu_loops.Layer:
         softcap=float(op.softcap or 0),
         slopes=np.full(op.heads, op.alibi_slopes or 0, np.float32),
         sinks=np.full(op.heads, op.sinks or -np.inf, np.float32),
-        norms=np.zeros((2, 0), np.float32),
-        epsilon=0.0,
-        interleaved=False,
+        norms=norms,
+        epsilon=float(epsilon or 0),
+        interleaved=isinstance(op, RotaryAttention) and op.interleaved,
     )

@@ -76,6 +76,8 @@ class KernelAttention:
     that fits its tokens. One captured in any other step replays every step that fits.
     """
 
+    splits_heads = True
+
     def __init__(
         self,
         layers: Sequence[AttentionParams],

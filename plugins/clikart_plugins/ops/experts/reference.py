@@ -1,23 +1,21 @@
-"""The experts in PyTorch, in float32: what the kernels are compared with, and the CPU backend's op.
+"""The experts in PyTorch, in float32: the op's definition.
 
 Weights stay as they are stored. Only the chosen experts' are widened, a few rows at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import functional
 
 from clikart_plugins.ops.experts.params import Activation, ExpertsParams, Matrices
 
-if TYPE_CHECKING:
-    from clikart_plugins.indices import StepIndices
-
 Weights = Mapping[str, torch.Tensor]
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""`product(x, experts, counts)`: each of `experts` in turn takes so many of the rows of x."""
 
 _AT_ONCE = 1 << 19
 """Widened weights. They are still in the processor's cache when the product reads them."""
@@ -39,28 +37,39 @@ def plain_experts(
     narrow: Callable[[torch.Tensor], torch.Tensor] = lambda inner: inner,
 ) -> torch.Tensor:
     """float32 `[T, top_k, width]`."""
-    named, order = choices.flatten().sort(stable=True)
-    valid = (named >= 0) & (named < op.experts)
-    order = order[valid]
-    experts, counts = (
-        part.tolist() for part in named[valid].unique_consecutive(return_counts=True)
-    )
 
-    def product(name: str, rows: torch.Tensor) -> torch.Tensor:
-        matrices = op.matrices[name]
+    def product(
+        name: str, x: torch.Tensor, experts: torch.Tensor, counts: torch.Tensor
+    ) -> torch.Tensor:
+        matrices, sizes = op.matrices[name], counts.tolist()
         own = {part: weights[f"{name}.{part}"] for part in matrices.weights(op.experts)}
-        result = rows.new_empty(matrices.rows, len(rows))
+        result = x.new_empty(matrices.rows, len(x))
         for expert, taken, made in zip(
-            experts, rows.split(counts), result.split(counts, dim=1), strict=True
+            experts.tolist(), x.split(sizes), result.split(sizes, dim=1), strict=True
         ):
             made.copy_(_product(matrices, {p: w[expert] for p, w in own.items()}, taken))
         return result.T
 
+    return with_products(op, x, choices, {n: partial(product, n) for n in op.matrices}, narrow)
+
+
+def with_products(
+    op: ExpertsParams,
+    x: torch.Tensor,
+    choices: torch.Tensor,
+    products: Mapping[str, Product],
+    narrow: Callable[[torch.Tensor], torch.Tensor] = lambda inner: inner,
+) -> torch.Tensor:
+    """The op, given the product with each of its `matrices`."""
+    named, order = choices.flatten().sort(stable=True)
+    valid = (named >= 0) & (named < op.experts)
+    order, runs = order[valid], named[valid].unique_consecutive(return_counts=True)
     rows = x.flatten(0, -2)[order if op.input_per_choice else order // op.top_k].float()
-    result = product("up", rows)
+    result = products["up"](rows, *runs)
     if op.down:
-        gate, up = (product("gate", rows), result) if op.gating == "apart" else split(op, result)
-        result = product("down", narrow(activate(op.activation, gate, up)).contiguous())
+        apart = op.gating == "apart"
+        gate, up = (products["gate"](rows, *runs), result) if apart else split(op, result)
+        result = products["down"](narrow(activate(op.activation, gate, up)).contiguous(), *runs)
     out = result.new_zeros(choices.numel(), op.width)
     out[order] = result
     return out.view(*choices.shape, op.width)
@@ -136,28 +145,3 @@ def _table(element: str, device: torch.device) -> torch.Tensor:
     )
     pairs = torch.tensor(nibbles, dtype=torch.float32)[torch.stack([byte & 15, byte >> 4], dim=1)]
     return pairs.view(torch.int64).flatten().to(device)
-
-
-class ReferenceExperts:
-    """An `Executor`."""
-
-    def __init__(
-        self,
-        ops: Sequence[ExpertsParams],
-        pools: Sequence[None],
-        *,
-        dtype: torch.dtype,
-        max_tokens: int,
-        weights: Sequence[Weights],
-    ) -> None:
-        self._ops, self._weights, self._tokens = ops, weights, max_tokens
-
-    def plan(self, step: StepIndices) -> None:
-        self._tokens = int(step.host.cu_seqlens_q[-1])
-
-    def run(self, layer: int, x: torch.Tensor, choices: torch.Tensor, out: torch.Tensor) -> None:
-        real = slice(self._tokens)
-        out[real] = plain_experts(
-            self._ops[layer], x[real], choices[real], weights=self._weights[layer]
-        )
-        out[self._tokens :] = 0
