@@ -12,9 +12,11 @@ import torch
 from clikart_plugins.errors import CacheFullError, ClikartError
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.executors import Executors, MakeExecutor
+from clikart_plugins.state import LayerPool
 from clikart_trt.backends import host
 from clikart_trt.backends.concat import ConcatBackend
 from clikart_trt.backends.encoder import load_encoder
+from clikart_trt.backends.huge_pages import ask_for_huge_pages
 from clikart_trt.backends.tensorrt.concat import ConcatEngine
 from clikart_trt.backends.tensorrt.packed import PackedEngines
 from clikart_trt.bundle import weights as owned
@@ -96,6 +98,9 @@ def open_bundle(
         held = sum(r.size for f, r in manifest.files.items() if f.startswith((name, owned.FOLDER)))
         held = 0 if bundle.in_place else artifact.loaded_bytes or held
         cache = _with_room_for_an_encoder(new_cache(reserve_bytes=held, **cache_options))
+        if manifest.layout == "paged":  # A slot is mostly empty, and would be filled.
+            for pool in cache.pools[:1]:  # All are views of one storage.
+                ask_for_huge_pages(pool.keys if isinstance(pool, LayerPool) else pool.states)
         return cache, OnnxRuntimeBackend(bundle, executors(cache))
 
     engines = PackedEngines(bundle, name, device)
@@ -143,7 +148,7 @@ def _open_concat(
 
         session = Session(bundle, manifest.artifacts[name].files[0])
         cache = ConcatCache(manifest, dtype, device, bucketed=False, encoder=encoder)
-        backend = ConcatBackend(lambda t, *_: session.fill(t), cache, manifest.signature, set())
+        backend = ConcatBackend(lambda t, *_: session.bind(t)(), cache, manifest.signature, set())
         return cache, backend
     engine = ConcatEngine(bundle, name, device, cuda_graphs)
     cache = ConcatCache(manifest, dtype, device, bucketed=True, encoder=encoder)

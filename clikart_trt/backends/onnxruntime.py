@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
-from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 import torch
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
+from clikart_trt.backends import host
 from clikart_trt.backends.base import Backend, PackedBatch
-from clikart_trt.backends.program import ProgramLoop, Tensors, load_stages
+from clikart_trt.backends.huge_pages import moving_to_huge_pages
+from clikart_trt.backends.joined_pieces import Ports, graphs_of, join
+from clikart_trt.backends.program import ProgramLoop, Stage, Tensors, load_stages
 from clikart_trt.bundle.program import (
     EMBEDDINGS,
     INPUT_IDS,
@@ -27,6 +33,11 @@ if TYPE_CHECKING:
     from clikart_plugins.ops.executors import Executors
     from clikart_trt.bundle import Bundle
 
+JOINED_BYTES = 1 << 30
+"""Up to this size a model's pieces share a session, which holds their weights twice."""
+BOUND_TOKENS = 8
+"""Up to so many tokens, a step like the last one reuses its tensors, and calls bound to them."""
+
 
 @cache
 def _share_one_arena() -> None:
@@ -37,7 +48,7 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
-def _options() -> ort.SessionOptions:
+def _options(*, spin: bool = False) -> ort.SessionOptions:
     _share_one_arena()
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -50,10 +61,16 @@ def _options() -> ort.SessionOptions:
         "session.qdq_matmulnbits_accuracy_level",
     ):
         options.add_session_config_entry(key, "1")
-    # Each piece has its own threads. Left spinning, they would starve the next piece's.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # Work is handed out in shrinking blocks, so that a thread that wakes late delays no one.
-    options.add_session_config_entry("session.dynamic_block_base", "4")
+    if spin:  # Through a small op. A longer one gets the cores.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "150")
+    else:  # They would starve the next session's threads.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Work is handed out in shrinking blocks, so that a thread that wakes late delays no one.
+        options.add_session_config_entry("session.dynamic_block_base", "4")
+    # 16-bit weights are widened once, at load. By default one of over 1 GB would be at every step.
+    options.add_session_config_entry(
+        "optimization.constant_folding_max_output_size_in_bytes", str(1 << 40)
+    )
     return options
 
 
@@ -77,10 +94,6 @@ def _no_spinning_torch_threads() -> Iterator[None]:
 def _copied(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
     """Given a path, onnxruntime would go on reading the weights from the file."""
     options, data = _options(), [n for n in data if bundle.manifest.files[n].size]
-    # 16-bit weights are widened once, here. By default one of over 1 GB would be at every step.
-    options.add_session_config_entry(
-        "optimization.constant_folding_max_output_size_in_bytes", str(1 << 40)
-    )
     if weights := [np.memmap(bundle.file(n), mode="r") for n in data]:
         files = [PurePosixPath(n).name for n in data]
         options.add_external_initializers_from_files_in_memory(
@@ -99,47 +112,98 @@ def _in_place(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSessio
     return ort.InferenceSession(bundle.file(name), options, ["CPUExecutionProvider"])
 
 
-class Session:
+def _files(bundle: Bundle, name: str) -> list[str]:
+    """Those with a graph's weights."""
+    shared = PurePosixPath(name).with_name(SHARED_WEIGHTS).as_posix()
+    return [n for n in (f"{name}.data", shared) if n in bundle.manifest.files]
+
+
+class _Graph:
+    """A `Stage`: a session, or one of the pieces that it joins."""
+
+    def __init__(self, session: ort.InferenceSession, ports: Ports) -> None:
+        self.inputs, self.outputs = list(ports.inputs), list(ports.outputs)
+        self._session, self._ports = session, ports
+
+    def _feeds(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+        given = {port: tensors[name].numpy() for name, port in self._ports.inputs.items()}
+        return self._ports.fixed | given
+
+    def run(self, tensors: Tensors) -> None:
+        """Into new tensors."""
+        results = self._session.run(list(self._ports.outputs.values()), self._feeds(tensors))
+        tensors.update(zip(self.outputs, map(torch.from_numpy, results), strict=True))
+
+    def bind(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], None]:
+        """A call that reads the inputs and fills the outputs in place. All must be contiguous."""
+        binding = self._session.io_binding()
+        for port, array in self._feeds(tensors).items():
+            binding.bind_cpu_input(port, array)
+        for name, port in self._ports.outputs.items():
+            array = tensors[name].numpy()
+            binding.bind_output(port, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        return partial(self._session.run_with_iobinding, binding)
+
+
+class Session(_Graph):
     """One ONNX graph on the CPU."""
 
     def __init__(self, bundle: Bundle, name: str) -> None:
-        shared = PurePosixPath(name).with_name(SHARED_WEIGHTS).as_posix()
-        data = [n for n in (f"{name}.data", shared) if n in bundle.manifest.files]
+        data = _files(bundle, name)
         with bundle.reading(name, *data):
-            self._session = (_in_place if bundle.in_place else _copied)(bundle, name, data)
-        self.inputs = [tensor.name for tensor in self._session.get_inputs()]
-        self.outputs = [tensor.name for tensor in self._session.get_outputs()]
+            session = (_in_place if bundle.in_place else _copied)(bundle, name, data)
+        inputs = {tensor.name: tensor.name for tensor in session.get_inputs()}
+        outputs = {tensor.name: tensor.name for tensor in session.get_outputs()}
+        super().__init__(session, Ports(inputs, outputs, {}))
 
-    def fill(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Reads the inputs and fills the outputs in place. All are contiguous and named."""
-        binding = self._session.io_binding()
-        for name in self.inputs:
-            binding.bind_cpu_input(name, tensors[name].numpy())
-        for name in self.outputs:
-            array = tensors[name].numpy()
-            binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-        self._session.run_with_iobinding(binding)
 
-    def run(self, tensors: Tensors) -> None:
-        """As a `Stage`, into new tensors."""
-        feeds = {name: tensors[name].numpy() for name in self.inputs}
-        results = map(torch.from_numpy, self._session.run(self.outputs, feeds))
-        tensors.update(zip(self.outputs, results, strict=True))
+def _joined(bundle: Bundle, names: Sequence[str]) -> dict[str, Stage]:
+    """A branch's weights can only come from files, which onnxruntime goes on reading. So each gets
+    a copy of its own, which has no name afterwards, and lives as long as it is mapped."""
+    files = {PurePosixPath(n).name: n for name in names for n in _files(bundle, name)}
+    with bundle.reading(*names, *files.values()), tempfile.TemporaryDirectory() as folder:
+        model, ports = join([onnx.load_from_string(bundle.file(n).read_bytes()) for n in names])
+        tensors = (tensor for graph in graphs_of(model.graph) for tensor in graph.initializer)
+        for tensor in filter(uses_external_data, tensors):
+            place = ExternalDataInfo(tensor)
+            source = bundle.file(files[place.location])
+            if not (copy := Path(folder, f"{source.name}.{place.offset}")).exists():
+                with source.open("rb") as file:
+                    file.seek(place.offset or 0)
+                    copy.write_bytes(file.read(place.length))
+            tensor.ClearField("external_data")
+            tensor.external_data.add(key="location", value=copy.name)
+        (path := Path(folder, "model")).write_bytes(model.SerializeToString())
+        session = ort.InferenceSession(path, _options(spin=True), ["CPUExecutionProvider"])
+    return {name: _Graph(session, own) for name, own in zip(names, ports, strict=True)}
+
+
+def _graphs(bundle: Bundle, names: Sequence[str]) -> Callable[[str], Stage]:
+    files = {n for name in names for n in _files(bundle, name)}
+    stored = sum(bundle.manifest.files[n].size for n in files)
+    loaded = bundle.manifest.artifacts[host.CPU].loaded_bytes or stored
+    loaded -= sum(op.weight_bytes for op in bundle.manifest.ops)
+    if loaded <= JOINED_BYTES and not bundle.in_place:
+        with suppress(OSError), moving_to_huge_pages():  # There may be no room for the copies.
+            return _joined(bundle, names).__getitem__
+    return partial(Session, bundle)
 
 
 class OnnxRuntimeBackend(Backend):
     def __init__(self, bundle: Bundle, executors: Executors) -> None:
-        program = bundle.manifest.artifacts["onnxruntime"].program
-        stages = load_stages(
+        program = bundle.manifest.artifacts[host.CPU].program
+        self._stages: Sequence[Any] = load_stages(
             program,
-            lambda file: Session(bundle, file),
+            _graphs(bundle, program.files),
             executors,
             lambda name, shape, dtype: torch.empty(shape, dtype=dtype),
         )
-        self._loop = ProgramLoop(stages, program.outputs)
+        self._loop = ProgramLoop(self._stages, program.outputs)
         self._executors, self._outputs = executors, program.outputs
         manifest = bundle.manifest
         self._unread = torch.zeros(manifest.limits.max_tokens, manifest.signature.embedding_size)
+        self._sizes, self._kept = (0, 0), dict[str, torch.Tensor]()
+        self._calls: list[Callable[[], None]] = []
 
     @_no_spinning_torch_threads()
     def forward(self, batch: PackedBatch) -> list[torch.Tensor]:
@@ -151,5 +215,19 @@ class OnnxRuntimeBackend(Backend):
             POSITION_IDS: torch.from_numpy(batch.positions),
             LOGIT_ROWS: torch.from_numpy(batch.logit_rows),
         }
-        self._loop.run(tensors)
-        return [tensors[name] for name in self._outputs]
+        sizes = len(batch.positions), len(batch.logit_rows)
+        if sizes != self._sizes or sizes[0] > BOUND_TOKENS:
+            self._sizes, self._calls = sizes, []
+            self._loop.run(tensors)
+            return [tensors[name] for name in self._outputs]
+        if self._calls:
+            for name, tensor in tensors.items():
+                self._kept[name].copy_(tensor)
+            for call in self._calls:
+                call()
+        else:
+            self._kept = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+            for stage in self._stages:
+                stage.run(self._kept)
+            self._calls = [stage.bind(self._kept) for stage in self._stages]
+        return [self._kept[name].clone() for name in self._outputs]

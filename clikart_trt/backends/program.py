@@ -46,6 +46,10 @@ class OpStage:
         self._executors.run(self._index, *inputs, *outputs)
         tensors.update(zip(self.outputs, outputs, strict=True))
 
+    def bind(self, tensors: Tensors) -> Callable[[], None]:
+        """A call that runs it on these very tensors, in this step and later ones of its size."""
+        return self._executors.bind(self._index, *(tensors[n] for n in self.inputs + self.outputs))
+
 
 def load_stages(
     program: Program, graph: Callable[[str], Stage], executors: Executors, allocate: Allocate

@@ -69,13 +69,18 @@ def test_the_cpu_graph_is_as_large_as_its_source(dtype, tmp_path, monkeypatch):
         patch.delattr("clikart_trt.backends.onnxruntime._copied")
         assert verify(bundle, quick=True).passed
 
-    runtime, ids = Runtime.load(bundle), [5, 1999, 7]
+    runtimes, ids = [Runtime.load(bundle)], [5, 1999, 7, 8, 9]
+    monkeypatch.setattr("clikart_trt.backends.onnxruntime.JOINED_BYTES", 0)
+    monkeypatch.delattr("clikart_trt.backends.onnxruntime._joined")
+    runtimes.append(Runtime.load(bundle))
     for file in bundle.path.glob("onnxruntime/*.data"):
         with file.open("r+b") as stream:
             stream.write(bytes(file.stat().st_size))
-    got = runtime.step([runtime.cache.add_sequence()], [ids])[0]
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "m", dtype=torch.float32)
-    torch.testing.assert_close(got, model(torch.tensor([ids])).logits[0, -1], atol=1e-3, rtol=0)
+    for runtime in runtimes:  # From the third on, the steps reuse their tensors.
+        sequence = runtime.cache.add_sequence()
+        got = torch.cat([runtime.step([sequence], [[token]]) for token in ids])
+        torch.testing.assert_close(got, model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
 
 
 def test_a_disk_that_is_too_small_stops_the_build_before_the_export(tmp_path, monkeypatch, capsys):

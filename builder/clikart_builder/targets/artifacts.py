@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from clikart_builder.graph.files import write_model, write_models
 from clikart_builder.graph.readers import quantized_weights
 from clikart_builder.graph.stored import widened_in_graph
 from clikart_builder.layouts.analysis import Analysis
-from clikart_builder.layouts.packed.attention.fuse import fuse_attention
+from clikart_builder.layouts.packed.attention.fuse import Fused, fuse_attention
 from clikart_builder.layouts.packed.pieces import piece_models
 from clikart_builder.meter import advance
 from clikart_builder.options import BuildOptions
@@ -48,13 +49,22 @@ class ArtifactMaker:
     def make(self, backend: str) -> Artifact:
         return self._cpu() if backend == host.CPU else self._plans(backend)
 
+    @cached_property
+    def _fused(self) -> Fused:
+        analysis = self.analysis
+        whole = Fused(analysis.model, analysis.ops, self.ranges)
+        if analysis.layout == "concat":
+            return whole
+        return fuse_attention(*whole, analysis.limits.max_seq_len)
+
     def _cpu(self) -> Artifact:
         writer, rounding = CpuWriter(activations=self.options.dtype != "float32"), None
-        model, own = restate(self.analysis.model, writer), self.analysis.decoder.encoder
+        model, ops, _ = self._fused
+        model, own = restate(model, writer), self.analysis.decoder.encoder
         encoder = restate(own.model, writer) if own else None
         if activations := tuple(writer.quantized):
             with self.show.stage("Run the graph with int8 activations", passes=1):
-                rounding = self._rounding(model, self.analysis.ops, "float32", activations, encoder)
+                rounding = self._rounding(model, ops, "float32", activations, encoder)
         graphs = self._split(widened_in_graph(model))
         files = [f"{host.CPU}/{index:03}.onnx" for index in range(len(graphs))]
         with self.show.stage("Write the CPU graph", len(graphs)):
@@ -65,7 +75,8 @@ class ArtifactMaker:
         if encoder:
             write_model(widened_in_graph(encoder), self.folder / CPU_FILE)
         return Artifact(
-            program=self._program(files, self.analysis.ops),
+            program=self._program(files, ops),
+            ops=None if ops == self.analysis.ops else ops,
             dtype="float32",
             attention_dtype="float32",
             activations=activations,
@@ -83,9 +94,7 @@ class ArtifactMaker:
         own = analysis.decoder.encoder
         if dtype == "auto" and ((signature.has_encoder and not own) or not signature.id_count):
             dtype = "bfloat16"  # The ranges follow from an encoder or embeddings that we never saw.
-        model, ops, ranges = analysis.model, analysis.ops, self.ranges
-        if analysis.layout != "concat":
-            model, ops, ranges = fuse_attention(model, ops, ranges, analysis.limits.max_seq_len)
+        model, ops, ranges = self._fused
         converted = convert(model, ranges, dtype, ids, cache)
         weights = quantized_weights(converted.model)
         targets = choose_targets(self.options.gpu, backend, weights, self.show.say)

@@ -36,8 +36,10 @@ def failed(report):
 
 def planted(layer, config=DEEP, **change):
     bundle = Bundle.open(tiny_bundle("mistral", config=config))
-    ops = [replace(op, **change) if i == layer else op for i, op in enumerate(bundle.manifest.ops)]
-    return Bundle(bundle.path, replace(bundle.manifest, ops=tuple(ops)))
+    manifest, cpu = bundle.manifest, "onnxruntime"
+    ops = [replace(op, **change) if i == layer else op for i, op in enumerate(manifest.ops_on(cpu))]
+    artifacts = {cpu: replace(manifest.artifacts[cpu], ops=tuple(ops))}
+    return Bundle(bundle.path, replace(manifest, artifacts=artifacts))
 
 
 def test_a_right_bundle_passes_every_case_and_its_fp8_error_is_reported():

@@ -1,6 +1,6 @@
 """Has attention read its heads from one product, and apply the norms and rotary itself.
 
-That saves a GPU two to four launches in each layer. The CPU graph keeps them in onnxruntime.
+That saves a GPU two to four launches in each layer, and the CPU about thirty nodes.
 """
 
 import dataclasses
