@@ -12,9 +12,8 @@ import torch
 
 from benchmarks.attention.measure import describe, summary_of, time_calls
 from benchmarks.gpu_options import parse_options
-from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
+from clikart_plugins.ops.executors import IMPLEMENTATIONS
 from clikart_plugins.ops.recurrent.params import CausalConvParams, SelectiveScanParams
-from clikart_plugins.ops.recurrent.reference import ReferenceRecurrent
 from tests.support.recurrent_problem import OPS, REAL, make_executor, random_inputs
 
 LAYERS = ("gated delta", "mamba 2", "convolution", "mamba 1")
@@ -79,9 +78,8 @@ def microseconds(call, device):
 @torch.no_grad()
 def measure(op, sequences, count, device):
     on_gpu, tokens = device == "cuda", sequences * count
-    kind, dtype = (
-        (KernelRecurrent, torch.bfloat16) if on_gpu else (ReferenceRecurrent, torch.float32)
-    )
+    own = IMPLEMENTATIONS[type(op)]
+    kind, dtype = (own.kernel, torch.bfloat16) if on_gpu else (own.reference, torch.float32)
     sizes = {"sequences": sequences, "longest": count + 1, "tokens": tokens}
     executor, cache, (weights,) = make_executor(kind, [op], dtype, device, **sizes)
     cache.pools[0].states.zero_()

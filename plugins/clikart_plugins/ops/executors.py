@@ -15,6 +15,7 @@ from clikart_plugins.ops.experts.kernel import KernelExperts
 from clikart_plugins.ops.experts.params import ExpertsParams
 from clikart_plugins.ops.experts.reference import plain_experts
 from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
+from clikart_plugins.ops.recurrent.params import LinearAttentionParams
 from clikart_plugins.ops.recurrent.reference import ADVANCE, ReferenceRecurrent, plain_recurrent
 
 if TYPE_CHECKING:
@@ -49,10 +50,18 @@ def _cpu_experts(*arguments: Any, **settings: Any) -> Executor:
     return CpuExperts(*arguments, **settings)
 
 
+def _cpu_linear_attention(ops: Sequence[Any], pools: Sequence[Any], **settings: Any) -> Executor:
+    from clikart_plugins.ops.recurrent.cpu import CpuLinearAttention
+
+    plain = pools[0].states.is_cpu and str(settings["dtype"]) == "torch.float32"
+    return (CpuLinearAttention if plain else ReferenceRecurrent)(ops, pools, **settings)
+
+
 IMPLEMENTATIONS: dict[type[Op], Implementation] = {
     AttentionParams: Implementation(plain_attention, _cpu_attention, KernelAttention),
     ExpertsParams: Implementation(plain_experts, _cpu_experts, KernelExperts),
     **dict.fromkeys(ADVANCE, Implementation(plain_recurrent, ReferenceRecurrent, KernelRecurrent)),
+    LinearAttentionParams: Implementation(plain_recurrent, _cpu_linear_attention, KernelRecurrent),
 }
 
 

@@ -10,6 +10,7 @@ from clikart_plugins.cuda.targets import KIB, TARGETS
 from clikart_plugins.errors import ClikartError
 from clikart_plugins.indices import IndexAddresses
 from clikart_plugins.ops.recurrent import kernel
+from clikart_plugins.ops.recurrent.cpu import CpuLinearAttention
 from clikart_plugins.ops.recurrent.kernel import KernelRecurrent
 from clikart_plugins.ops.recurrent.params import SelectiveScanParams
 from clikart_plugins.ops.recurrent.reference import ReferenceRecurrent
@@ -25,6 +26,10 @@ from tests.support.recurrent_problem import (
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs the kernels")
 CASES = [
+    *(
+        pytest.param(CpuLinearAttention, "cpu", torch.float32, n, id=f"loops-{n}")
+        for n in ("gated delta", "decay per key", "mamba 2")
+    ),
     *(pytest.param(ReferenceRecurrent, "cpu", torch.float32, n, id=f"reference-{n}") for n in OPS),
     *(
         pytest.param(KernelRecurrent, "cpu", torch.float16, n, id=f"cpu-{n}", marks=interpreted)

@@ -1,4 +1,4 @@
-"""The recurrent ops in PyTorch, in float32. It is the CPU backend, and what kernels must equal."""
+"""The recurrent ops in PyTorch, in float32. Kernels must equal it, and it runs on the CPU."""
 
 from __future__ import annotations
 
@@ -66,14 +66,14 @@ def _attend_chunk(op: LinearAttentionParams, state: Tensor, *inputs: Tensor) -> 
     # In float64, since the differences of large sums must still show a small decay.
     total = decay.double().cumsum(dim=-2)
     causal = u.new_ones(u.shape[-2], u.shape[-2]).tril()
-    between = _exp((total.unsqueeze(-2) - total.unsqueeze(-3)) * causal[..., None])
+    between = safe_exp((total.unsqueeze(-2) - total.unsqueeze(-3)) * causal[..., None])
 
     def scores(rows: Tensor) -> Tensor:
         if op.decay_per_key:
             return (between * k.unsqueeze(-3) @ rows.unsqueeze(-1)).squeeze(-1) * causal
         return rows @ k.mT * causal * between.squeeze(-1)
 
-    from_start, to_end = _exp(total), _exp(total[..., -1:, :] - total)
+    from_start, to_end = safe_exp(total), safe_exp(total[..., -1:, :] - total)
     if op.delta:
         missing = beta * (u - k * from_start @ state)
         u = torch.linalg.solve_triangular(
@@ -83,7 +83,7 @@ def _attend_chunk(op: LinearAttentionParams, state: Tensor, *inputs: Tensor) -> 
     return out, from_start[..., -1:, :].mT * state + (k * to_end).mT @ u
 
 
-def _exp(logarithm: Tensor) -> Tensor:
+def safe_exp(logarithm: Tensor) -> Tensor:
     """Never so small that products with it are subnormal, which CPUs compute very slowly."""
     return logarithm.float().clamp_(min=-40).exp_()
 
@@ -93,7 +93,7 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     outs = []
     for v, q, k, dt in zip(*(x.split(PER_KEY_CHUNK, dim=1) for x in inputs), strict=True):
-        factors, states = _exp(dt[..., None] * rate), v[..., None] * k[:, :, None]
+        factors, states = safe_exp(dt[..., None] * rate), v[..., None] * k[:, :, None]
         states[:, 0].addcmul_(factors[:, 0], state)
         _accumulate(factors, states)
         outs.append((states @ q[..., None]).squeeze(-1))
@@ -156,13 +156,16 @@ class ReferenceRecurrent:
         self._tokens = 0
 
     def plan(self, step: StepIndices) -> None:
-        host, device = step.for_group(self._pools[0].group).host, self._pools[0].states.device
+        host = step.for_group(self._pools[0].group).host
         starts, table = host.cu_seqlens_q.astype(np.int64), host.kvcache_start.astype(np.int64)
-        counts = np.diff(starts)
         self._runs, self._tokens = [], int(starts[-1])
+        self._plan_runs(starts[:-1], np.diff(starts), table)
+
+    def _plan_runs(self, starts: np.ndarray, counts: np.ndarray, table: np.ndarray) -> None:
+        device = self._pools[0].states.device
         decodes = (counts == 1) & (table[:, 0] >= 0)
         if decodes.sum() > 1 and self._pools[0].states[0].numel() <= BATCHED_STATE:
-            parts = (starts[:-1][decodes], table[decodes, 0], table[decodes, -1])
+            parts = (starts[decodes], table[decodes, 0], table[decodes, -1])
             self._runs.append(_Run(*(torch.from_numpy(part).to(device) for part in parts)))
             counts[decodes] = 0
         for sequence in counts.nonzero()[0]:
