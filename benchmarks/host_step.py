@@ -32,7 +32,7 @@ from clikart_trt import Engine, KVCache, LayerSpec, Runtime, SamplingParams
 from clikart_trt.backends.graphed import GraphedBackend
 from clikart_trt.specs import Limits
 
-VOCAB, GROUP = 32, 16
+VOCAB, GROUP = 32, 64
 LLAMA = AttentionParams(heads=32, kv_heads=8, head_dim=128, scale=128**-0.5)
 SCALES = [
     (256, 1000, 200),
@@ -82,7 +82,7 @@ def runtime_with_no_model(batch: int, longest: int = 4096, blocks: int = 40_000)
 
 
 def step_microseconds(batch: int, steps: int, clock: str, *, stream: bool) -> float:
-    """The median over groups of 16 steps, so that it includes allocating and hashing blocks."""
+    """The median over groups of 64 steps, so that it includes new blocks and new work lists."""
     rng, now = np.random.default_rng(0), getattr(time, clock)
     params = SamplingParams(max_tokens=2000, temperature=0)
     with Engine(runtime_with_no_model(batch), overlap=True) as engine:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from threading import Lock, get_ident
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,6 +72,49 @@ class Step:
         return self._runner.backend.forward(batch)
 
 
+class _Exclusive:
+    """`Runner.exclusive`. Every step enters it, and a generator would be slower."""
+
+    def __init__(self, stream: torch.cuda.Stream | None) -> None:
+        self._stream = stream
+        self._lock, self._next_in_line = Lock(), Lock()
+        self.inside: set[int] = set()
+
+    def __enter__(self) -> None:
+        locked = False
+        try:
+            self.inside.add(get_ident())
+            with self._next_in_line:  # or a thread that steps in a loop would always win the lock
+                locked = self._lock.acquire()
+            if self._stream is not None:
+                self._streaming = _on_stream(self._stream)
+                self._streaming.__enter__()
+        except BaseException:
+            if locked:
+                self._lock.release()
+            self.inside.discard(get_ident())
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if self._stream is not None:
+                self._streaming.__exit__(None, None, None)
+        finally:
+            self._lock.release()
+            self.inside.discard(get_ident())
+
+
+@contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    caller = torch.cuda.current_stream(stream.device)
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        caller.wait_stream(stream)
+
+
 class Runner:
     """A cache and the backend over it. `Runtime.step`, generation and `verify` all step here."""
 
@@ -86,13 +129,12 @@ class Runner:
         self.embedding_table: torch.Tensor | None = None
         """`[ids, hidden]` on the device, for a model that takes only embeddings."""
         self.device = torch.device(cache.device)
-        self._lock, self._next_in_line = threading.Lock(), threading.Lock()
-        self._inside: set[int] = set()
         # TensorRT synchronizes with the default stream, and a CUDA graph cannot be captured on it.
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         if self._stream is not None:
             # Loading filled buffers on this thread's stream, which another thread's steps ignore.
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._exclusive = _Exclusive(self._stream)
 
     @property
     def id_count(self) -> int:
@@ -126,33 +168,11 @@ class Runner:
     @property
     def is_held(self) -> bool:
         """Whether this thread is inside `exclusive`, or on its way in."""
-        return threading.get_ident() in self._inside
+        return get_ident() in self._exclusive.inside
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> AbstractContextManager[None]:
         """Keeps other threads out, and runs the block on our stream, in order with the caller's."""
-        if self.is_held:
-            yield
-            return
-        thread, locked = threading.get_ident(), False
-        try:
-            self._inside.add(thread)
-            with self._next_in_line:  # or a thread that steps in a loop would always win the lock
-                locked = self._lock.acquire()
-            if self._stream is None:
-                yield
-                return
-            caller = torch.cuda.current_stream(self.device)
-            self._stream.wait_stream(caller)
-            try:
-                with torch.cuda.stream(self._stream):
-                    yield
-            finally:
-                caller.wait_stream(self._stream)
-        finally:
-            if locked:
-                self._lock.release()
-            self._inside.discard(thread)
+        return nullcontext() if get_ident() in self._exclusive.inside else self._exclusive
 
     def synchronize(self) -> None:
         """Waits for all queued work. Raises if the GPU is lost, as such errors never clear."""

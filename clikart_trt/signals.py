@@ -28,7 +28,7 @@ class DeferredSignals:
         self._deferring = False
 
     def __enter__(self) -> DeferredSignals:
-        if threading.current_thread() is threading.main_thread():
+        if threading.get_ident() == threading.main_thread().ident:
             for number in compress(SIGNALS, map(callable, map(getsignal, SIGNALS))):
                 self._handlers[number] = getsignal(number)
                 signal(number, self)
@@ -59,4 +59,5 @@ class DeferredSignals:
                     signal(number, handler)
         finally:
             self._deferring = False
-            self.deliver()
+            if self._caught:
+                self.deliver()

@@ -122,7 +122,8 @@ class Cache(ABC):
         """`[T]` int32: the position of each token of the pending step."""
         if not self._pending:
             raise CacheError("No step is pending. Call prepare_step first.")
-        return self._pending.step.token_places()[1].astype(np.int32)
+        step = self._pending.step
+        return (step.old if step.decode else step.token_places()[1]).astype(np.int32)
 
     @abstractmethod
     def commit(self, token_ids: Ints | Tokens | None = None) -> None:
@@ -218,6 +219,10 @@ class Cache(ABC):
     @abstractmethod
     def free_bytes(self) -> int:
         """Reusable prefixes count as free."""
+
+    @property
+    def used_bytes(self) -> int:
+        return self.capacity_bytes - self.free_bytes
 
     @property
     def free_sequences(self) -> int:

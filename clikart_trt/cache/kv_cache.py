@@ -279,12 +279,14 @@ class KVCache(Cache):
         self, handles: Ints, counts: Ints, token_ids: Ints | None = None
     ) -> StepIndices:
         step = self._sequences.step(handles, counts)
-        ids = step.checked_ids(token_ids)
+        ids = None if token_ids is None else step.checked_ids(token_ids)
         allocation = self._allocator.propose(step)
         if not allocation.fits:
             raise self._arena.full("The step", allocation.needed_bytes)
-        self.commit()
-        self._allocator.apply(step, allocation)
+        if self._pending:
+            self.commit()
+        if allocation.changes:
+            self._allocator.apply(step, allocation)
         if allocation.moved:
             self._buffer.forget()
         self._sequences.lengths[step.rows] = step.new
@@ -305,7 +307,8 @@ class KVCache(Cache):
             if pending.freed:
                 alive = pending.alive()
                 step, ids = step.only(alive), ids[np.repeat(alive, step.counts)]
-            self._allocator.publish(*self._log.append(step, ids))
+            if filled := self._log.append(step, ids):
+                self._allocator.publish(*filled)
         if self._states:
             self._allocator.settle()
 
@@ -432,6 +435,10 @@ class KVCache(Cache):
     @property
     def free_bytes(self) -> int:
         return self._arena.free_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        return self._arena.used_bytes
 
     def bytes_needed(self, length: int, chunk: int | None = None) -> int:
         counts = []

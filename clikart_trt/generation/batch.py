@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -82,9 +82,8 @@ class Decoding:
 
 Arrival = tuple[Sample, list[int], list[int]]
 """A sample, the tokens that it has not taken yet, and its rows of the step's logits."""
-Words = tuple[Sequence[Sample], Sequence[int], Sequence[int]]
-"""Watched samples that go on, with the one new token and the row of each."""
-_NO_WORDS: Words = ((), (), ())
+Words = Iterable[tuple[Sample, int, int]]
+"""Each watched sample that goes on, with its one new token and its row."""
 
 
 class Batch:
@@ -257,12 +256,14 @@ class Batch:
             ending += ends == self.limit[entries]
         if expected.has_drafts:
             ending += self._watched[entries]
-        words, notable = _NO_WORDS, ending.nonzero()[0]
+        words: Words = ()
+        notable = ending.nonzero()[0]
         if self._watching and not expected.has_drafts:
-            going = self._watched[entries]
-            going[notable] = False
-            samples = list(map(self.samples.__getitem__, entries[going].tolist()))
-            words = samples, tokens[going].tolist(), rows[going].tolist()
+            going: np.ndarray | slice = slice(None)
+            if len(notable) or self._watching < len(self.samples):
+                going = self._watched[entries] & (ending == 0)
+            samples = map(self.samples.__getitem__, entries[going].tolist())
+            words = zip(samples, tokens[going].tolist(), rows[going].tolist(), strict=True)
         return words, self._arrivals(entries[notable], rows[notable]) if len(notable) else []
 
     def _arrivals(self, entries: np.ndarray, rows: np.ndarray) -> list[Arrival]:

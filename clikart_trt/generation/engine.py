@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import repeat, starmap
 from typing import TYPE_CHECKING, Any
 
 from clikart_plugins.errors import ClikartError
@@ -238,4 +239,8 @@ class Engine:
         if caller.requests and not caller.deltas:
             self.runtime.loop.step(self.runtime, caller)
         caller.steps_away = 0
-        return [caller.deltas.popleft() for _ in range(len(caller.deltas))]
+        if not (deltas := caller.deltas):
+            return []
+        return list(
+            starmap(deltas.popleft, repeat((), len(deltas)))
+        )  # Another thread may add more.

@@ -90,8 +90,7 @@ class Loop:
 
     def status(self) -> Status:
         """Reads plain numbers only, so any thread may ask."""
-        capacity = self._cache.capacity_bytes
-        used = capacity - self._cache.free_bytes
+        used, capacity = self._cache.used_bytes, self._cache.capacity_bytes
         return Status(self._scheduler.running, self._scheduler.waiting, used, capacity, self._lost)
 
     def add(self, caller: Caller, request: Request) -> None:
@@ -146,8 +145,9 @@ class Loop:
                         schedule = own
                     flight = self._sample(schedule, logits, sampled)
                     counters.steps += 1
-                    used = self._cache.capacity_bytes - self._cache.free_bytes
-                    driver.peak_bytes = max(driver.peak_bytes, used)
+                    used = self._cache.used_bytes
+                    if used > driver.peak_bytes:
+                        driver.peak_bytes = used
                     schedule = None  # from here on, a failure is not this step's alone
                     self._read(counters)
                     # Only now does the host have every id of this step, for the prefix cache.
@@ -158,7 +158,8 @@ class Loop:
                 self.fail(runner, counters, error, scheduler.requests(schedule))
                 self._read(counters)
         self._flight = flight
-        for request, cause in scheduler.take_refusals():
+        while scheduler.refusals:
+            request, cause = scheduler.refusals.pop(0)
             self._abort(request, "error", _as_step_error(cause))
         while steering.failures:
             request, cause = steering.failures.pop()
@@ -218,7 +219,7 @@ class Loop:
             return
         tokens, scores = flight.sampled.wait(), flight.sampled.scores
         words, arrivals = self._scheduler.batch.receive(flight.expected, tokens, counters)
-        for sample, token, row in zip(*words, strict=True):
+        for sample, token, row in words:
             if not sample.add_word(token):
                 arrivals.append((sample, [token], [row]))
         for arrival in arrivals:

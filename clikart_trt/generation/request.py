@@ -120,7 +120,7 @@ class Sample:
         self.leader: Sample | None = None
         """The sample that computes the prompt, for this one to fork."""
         self.followers: list[Sample] = []
-        self.constraint = request.grammar and Constraint(request.grammar)
+        self.constraint = Constraint(request.grammar) if request.grammar else None
         self._vocabulary = vocabulary
         self._stream = deltas if request.stream else None
         # These are made with the first token, so that a long queue of samples is cheap to add.

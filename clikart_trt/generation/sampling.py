@@ -76,7 +76,7 @@ class Sampler:
             from clikart_plugins.sampling import kernel
 
             self.kernels = kernel.KernelSampling(entries, longest, rows, vocab, device, launcher)
-        self._op = op = self.kernels or ReferenceSampling(entries, longest, rows)
+        self._op = op = self.kernels or ReferenceSampling(entries, longest)
         self.write, self.read = op.write, op.read
         self._logprobs: dict[int, int] = {}
         """How many alternatives each entry wants that wants log probabilities."""

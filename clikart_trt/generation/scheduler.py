@@ -41,7 +41,8 @@ class Scheduler:
         self._leaders: list[Sample] = []
         """Running samples whose followers join the queue once the prompt is computed."""
         self._refused: tuple[Sample, int] | None = None
-        self._refusals: list[tuple[Request, Exception]] = []
+        self.refusals: list[tuple[Request, Exception]] = []
+        """The requests that can never be admitted, each with its reason. The loop takes them."""
 
         self._waiting: deque[Sample] = deque()
         self.sitting_out: list[int] = []
@@ -105,13 +106,8 @@ class Scheduler:
             return schedule
         if self._waiting and self._refused and not len(batch.running):
             full = ClikartError("The cache has no room: sequences added to it directly hold it.")
-            self._refusals.append((self._waiting[0].request, full))
+            self.refusals.append((self._waiting[0].request, full))
         return None
-
-    def take_refusals(self) -> list[tuple[Request, Exception]]:
-        """The requests that can never be admitted, each with its reason."""
-        refusals, self._refusals = self._refusals, []
-        return refusals
 
     def requests(self, schedule: Schedule) -> list[Request]:
         samples = self.batch.samples
@@ -127,7 +123,7 @@ class Scheduler:
     def advance(self, schedule: Schedule) -> None:
         """Notes a launched step, and queues the samples whose prompt it completes."""
         self.batch.advance(schedule)
-        for sample in self._leaders[::-1]:
+        for sample in self._leaders[::-1] if self._leaders else ():
             if self.batch.fed[sample.entry] >= len(sample.request.prompt):
                 self._leaders.remove(sample)
                 self.put_first(sample.followers)
@@ -202,7 +198,7 @@ class Scheduler:
             self._refused = (sample, cache.free_bytes)
             return None
         except Exception as error:  # its salt or its encoder inputs: the others go on
-            self._refusals.append((sample.request, error))
+            self.refusals.append((sample.request, error))
             return None
         fed = cache.length(handle)
         if self._prefix_is_coming(sample, fed, entries[counts > 1]):

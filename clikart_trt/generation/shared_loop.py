@@ -57,11 +57,12 @@ class SharedLoop:
                 self._hand_over(runner)
 
     def _take_turn(self, runner: Runner, stepping: Caller | None = None) -> bool:
-        if runner.is_held or not self._turn.acquire(blocking=False):
+        if not self._turn.acquire(False):
             return False
         try:
             with runner.exclusive():
-                self._apply_orders()
+                if self._orders:
+                    self._apply_orders()
                 if stepping:
                     self._loop.step(runner, stepping)
         except Exception as error:  # no request's own: waiting for the device, most likely
@@ -77,8 +78,8 @@ class SharedLoop:
 
     def _hand_over(self, runner: Runner) -> None:
         """Wakes those who have news, and one more, since this thread may never come back."""
-        while self._orders and self._take_turn(runner):
+        while self._orders and not runner.is_held and self._take_turn(runner):
             pass
-        for order, waiter in enumerate(list(self._waiters)):
+        for order, waiter in enumerate(list(self._waiters)) if self._waiters else ():
             if waiter.deltas or not waiter.requests or not (order or self._turn.locked()):
                 waiter.wake()

@@ -16,7 +16,7 @@ def test_every_runner_of_the_layout_benchmark_gives_the_same_tokens(capsys):
 
 
 def test_the_host_step_benchmark_runs(capsys):
-    host_step.main(["--steps", "16", "--rounds", "1", "--baseline", str(ROOT)])
+    host_step.main(["--steps", "64", "--rounds", "1", "--baseline", str(ROOT)])
     assert [row[0] for row in rows(capsys) if float(row[4]) > 0][::2] == ["1", "32", "256"]
     assert host_step.serve_requests(4, 100, 20, "process_time").startswith("| 4 | 100 | 20 | ")
 

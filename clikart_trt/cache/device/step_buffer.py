@@ -166,9 +166,9 @@ class StepBuffer:
     def _one_token_on(self) -> list[StepIndices]:
         """The last step's groups, where each of its sequences decodes again in the same pages."""
         groups = []
-        for last, grows in zip(self._last_groups, self._grows, strict=True):
+        for g, last in enumerate(self._last_groups):
             host = last.host
-            if grows:
+            if grows := self._grows[g]:
                 np.add(host.cu_seqlens_k, _ONE, host.cu_seqlens_k)
             if host.slot_ids is not None:
                 np.add(host.kvcache_start, _ONE, host.kvcache_start)

@@ -100,8 +100,6 @@ class Allocator:
 
     def apply(self, step: Growth, allocation: Allocation) -> None:
         """Carries out a change that fits."""
-        if not allocation.changes:
-            return
         self._clock += 1
         pairs = list(zip(self.tables, allocation.changes, strict=True))
         if allocation.tight:

@@ -53,7 +53,10 @@ class Arena:
 
     @property
     def used_bytes(self) -> int:
-        return sum([pool.live * pool.page_bytes for pool in self.pools])
+        used = 0
+        for pool in self.pools:  # Each step asks, and `sum` would take twice as long.
+            used += pool.live * pool.page_bytes
+        return used
 
     @property
     def free_bytes(self) -> int:

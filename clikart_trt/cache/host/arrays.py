@@ -10,7 +10,6 @@ from clikart_plugins.errors import CacheError
 
 Ints = np.ndarray | Sequence[int]
 NOTHING = np.empty(0, np.int64)
-_BITS = np.array(32)  # NumPy takes longer to convert a Python number than to shift a few
 
 
 def whole_numbers(values: Ints, what: str) -> np.ndarray:
@@ -20,9 +19,14 @@ def whole_numbers(values: Ints, what: str) -> np.ndarray:
             # Three times as fast as np.array, and it checks the types and the range as it goes.
             packed = struct.pack(f"{len(values)}I", *values)
             return np.frombuffer(packed, np.uint32).astype(np.int64)
-        array = np.asarray(values).astype(np.int64, casting="same_kind")
-        if array.ndim == 1 and not np.count_nonzero(array >> _BITS):
-            return array
+        array = np.asarray(values)
+        if array.ndim == 1 and array.dtype.kind in "iub":
+            # These are several times as fast as `min` and `max`, on a step's few values.
+            ends = (
+                (array.item(array.argmin()), array.item(array.argmax())) if len(array) else (0, 0)
+            )
+            if ends[0] >= 0 and ends[1] < 2**32:
+                return array.astype(np.int64)
     except (struct.error, TypeError):
         pass
     raise CacheError(

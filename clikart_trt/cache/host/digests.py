@@ -11,7 +11,6 @@ from operator import add
 import numpy as np
 
 from clikart_plugins.errors import CacheError
-from clikart_trt.cache.host.arrays import NOTHING
 from clikart_trt.cache.host.sequences import Growth
 from clikart_trt.tokens import AnyTokens, Tokens, ids_of
 
@@ -98,7 +97,9 @@ class TokenLog:
     def digests(self, row: int) -> list[bytes]:
         return self._before[row, 1 : self.known[row] // self.block_size + 1].tolist()
 
-    def append(self, step: Growth, ids: AnyTokens) -> tuple[np.ndarray, np.ndarray, list[bytes]]:
+    def append(
+        self, step: Growth, ids: AnyTokens
+    ) -> tuple[np.ndarray, np.ndarray, list[bytes]] | None:
         """Logs a step's packed ids. Returns the row, index and digest of each block it filled."""
         known = self.known[step.rows]
         if known.tobytes() != step.old.tobytes():
@@ -107,10 +108,13 @@ class TokenLog:
         self.known[step.rows] = step.new
         rows, positions = step.token_places()
         places = self._row_starts[rows] + positions
-        self._write(places, ids)
+        if self._embedded is None and not isinstance(ids, Tokens):
+            self._flat_tokens[places] = ids
+        else:
+            self._write(places, ids)
         ends = self._ends_block[positions].nonzero()[0]
         if not len(ends):
-            return NOTHING, NOTHING, []
+            return None
         filled = places[ends] // self.block_size
         befores, blocks = self._flat_before[filled].tolist(), self._flat_blocks[filled].tolist()
         if self._embedded is not None:

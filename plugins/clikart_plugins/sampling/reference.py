@@ -1,6 +1,7 @@
 """Sampling on the CPU."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -26,12 +27,13 @@ _LN_2 = math.log(2)
 class ReferenceSampling:
     """Holds each entry's settings and tokens."""
 
-    def __init__(self, entries: int, longest: int, rows: int) -> None:
+    def __init__(self, entries: int, longest: int) -> None:
         self._tokens = np.zeros((entries, longest), np.int32)
         self._settings = np.zeros(entries, SETTINGS)
         self._steered = np.zeros(entries, bool)
         """Whether an entry takes anything but its largest logit."""
-        self._rows = np.arange(rows)
+        # One index is much faster than two.
+        self._flat_tokens, self._starts = self._tokens.ravel(), np.arange(entries) * longest
 
     def configure(self, entry: int, settings: np.ndarray) -> None:
         """`settings` is `[1]`."""
@@ -44,7 +46,7 @@ class ReferenceSampling:
 
     def read(self, entries: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """`[T]` int32."""
-        return torch.from_numpy(self._tokens[entries, positions])
+        return torch.from_numpy(self._flat_tokens[self._starts[entries] + positions.astype(int)])
 
     def sample(
         self,
@@ -61,13 +63,13 @@ class ReferenceSampling:
             settings = self._settings[entries]
             scores = self._penalize(scores, settings, entries, positions)
         tokens = scores.argmax(1)  # vectorized, where torch's is not. NaN counts as largest.
-        peaks = scores[self._rows[: len(tokens)], tokens]
+        peaks = scores.ravel()[_row_starts(*scores.shape) + tokens]
         if settings is not None:
             rows = np.flatnonzero((settings["temperature"] >= GREEDY_BELOW) & np.isfinite(peaks))
             if len(rows):
                 weights = _weigh(scores, peaks, rows, settings[rows])
                 tokens[rows] = _draw(weights, settings["key"][rows], positions[rows])
-        self._tokens[entries, positions] = tokens
+        self._flat_tokens[self._starts[entries] + positions] = tokens
         if not math.isfinite(sum(peaks.tolist())):
             tokens[~np.isfinite(peaks)] = NOT_A_NUMBER
         return tokens
@@ -89,6 +91,11 @@ class ReferenceSampling:
                 scores[row, tokens] -= own["frequency"] * counts.astype(np.float32)
                 scores[row, tokens] -= own["presence"]
         return scores
+
+
+@lru_cache(maxsize=8)
+def _row_starts(rows: int, vocab: int) -> np.ndarray:
+    return np.arange(rows) * vocab
 
 
 def _steer(logits: torch.Tensor, biases: Biases | None, masks: Masks | None) -> np.ndarray:

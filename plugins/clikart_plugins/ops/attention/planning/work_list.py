@@ -11,7 +11,6 @@ from clikart_plugins.ops.attention.planning.planner import Planner
 # step. There a list is kept for up to this many steps, a quarter of those 64, and is that far out
 # of balance at worst.
 DRIFT_STEPS = 16
-_ONE = np.array(1, np.int32)
 
 
 class WorkList:
@@ -26,7 +25,7 @@ class WorkList:
         self._new_keys: np.ndarray = np.empty(0, np.int32)
         self._shared_pages: np.ndarray = np.empty(0, np.int32)
         self._growing: np.ndarray | None = None
-        """The words that then rise by one. Found when the first such step comes."""
+        """What that adds to each word. Found when the first such step comes."""
         self._steps = 0
 
     def update(self, host: HostIndices) -> None:
@@ -43,13 +42,13 @@ class WorkList:
             self._shared_pages = self._pages_in_runs(host)
         self._follower = step[0], (keys + self._new_keys).tobytes(), step[2]
 
-    def _items(self) -> np.ndarray:
-        items = self.words[at.HEADER_WORDS :][: self.words[at.ITEMS] * at.ITEM_WORDS]
+    def _items(self, words: np.ndarray) -> np.ndarray:
+        items = words[at.HEADER_WORDS :][: self.words[at.ITEMS] * at.ITEM_WORDS]
         return items.reshape(-1, at.ITEM_WORDS)
 
     def _pages_in_runs(self, host: HostIndices) -> np.ndarray:
         """Only the items of shared prefixes depend on the block table."""
-        items = self._items()
+        items = self._items(self.words)
         if len(self.words) == at.HEADER_WORDS + items.size:
             return np.empty(0, np.int32)
         end = int(items[items[:, at.MEMBERS] > 0, at.KEY_END].max())
@@ -64,15 +63,15 @@ class WorkList:
         if self._steps <= 0:
             return False
         self._steps -= 1
-        self.words[self._growing] += _ONE
+        self.words += self._growing
         return True
 
     def _find_growing(self, host: HostIndices) -> tuple[np.ndarray, int]:
-        """The words, and for how many steps they may rise, from this one on."""
-        planner, items = self.planner, self._items()
-        grows = np.zeros(items.shape, bool)
+        """What a step adds to the words, and how many steps may do so, from this one on."""
+        growing = np.zeros_like(self.words)
+        planner, items, grows = self.planner, self._items(self.words), self._items(growing)
         if not planner.causal:
-            return grows.ravel().nonzero()[0], np.iinfo(np.int32).max
+            return growing, np.iinfo(np.int32).max
         own = (items[:, at.ROWS] > 0) & (items[:, at.MEMBERS] == 0)
         grows[:, at.FIRST_POSITION] = own
         last = grows[:, at.KEY_END] = own & (items[:, at.FRESH_TOKEN] >= 0)
@@ -87,4 +86,4 @@ class WorkList:
             slides = grows[:, at.KEY_BEGIN] = own & (items[:, at.PART] == 0) & (short_by <= 0)
             steps = int(short_by.min(where=own & (short_by > 0), initial=steps))
             steps = int((end - begin - 1).min(where=slides & ~last, initial=steps))
-        return grows.ravel().nonzero()[0] + at.HEADER_WORDS, steps
+        return growing, steps
