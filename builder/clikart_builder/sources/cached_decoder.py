@@ -65,9 +65,14 @@ class CachedDecoder(Traceable):
         cache = given.get("past_key_values", cache)
         claims = [self._claim(*entry) for entry in enumerate(getattr(cache, "layers", ()))]
         if not claims or None in claims:
+            if claims:
+                kept = f"a {type(cache.layers[claims.index(None)]).__name__} in its cache"
+            else:
+                own = [key for key in output if key != "logits"]
+                kept = f"a state of its own, as `{own[0]}`," if own else "nothing"
             raise SourceError(
-                f"{name} does not keep just keys and values, or recurrent state in transformers' "
-                "cache, between steps: it has compressed keys, a state of its own, or no cache."
+                f"{name} keeps {kept} between steps. A build needs keys and values, or the state "
+                "of a convolution, linear attention or Mamba layer in transformers' cache."
             )
         self.layers = [state for state in claims if state]
         self.states = [tensor for layer in self.layers for tensor in layer.tensors]
