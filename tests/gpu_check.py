@@ -134,7 +134,7 @@ def benchmark_parts(folder):
         lambda left: benchmark_part(
             "generation", folder, min(left, GENERATION_SECONDS), starts=0.5
         ),
-        lambda left: benchmark_part("sampling", folder, min(left / 4, 25), starts=0.5),
+        lambda left: benchmark_part("sampling", folder, min(left / 3, 45), starts=0.6),
         lambda left: benchmark_part("recurrent", folder, min(left / 3, 60), starts=0.6),
         lambda left: benchmark_part("experts", folder, min(left / 3, 45), starts=0.6),
         # A case that starts just in time may still take a peer's whole share, a third.

@@ -21,6 +21,8 @@ from clikart_plugins.sampling.base import (
 RANKED = 1024
 """The most weights of a row that are put in order, to find where its nucleus ends."""
 GROUP = 64
+"""At least k tokens reach the k-th highest peak of groups of this size, and seldom many more."""
+_CUTS = ["top_k", "top_p", "min_p"]
 _LN_2 = math.log(2)
 
 
@@ -65,10 +67,12 @@ class ReferenceSampling:
         tokens = scores.argmax(1)  # vectorized, where torch's is not. NaN counts as largest.
         peaks = scores.ravel()[_row_starts(*scores.shape) + tokens]
         if settings is not None:
-            rows = np.flatnonzero((settings["temperature"] >= GREEDY_BELOW) & np.isfinite(peaks))
-            if len(rows):
-                weights = _weigh(scores, peaks, rows, settings[rows])
-                tokens[rows] = _draw(weights, settings["key"][rows], positions[rows])
+            draws = (settings["temperature"] >= GREEDY_BELOW) & np.isfinite(peaks)
+            few = (settings["top_k"] > 0) & (settings["top_k"] <= scores.shape[1] // GROUP)
+            for weigh, chosen in ((_weigh_few, draws & few), (_weigh_all, draws & ~few)):
+                if len(rows := chosen.nonzero()[0]):
+                    weights = weigh(scores, peaks, rows, settings[rows])
+                    tokens[rows] = _draw(weights, settings["key"][rows], positions[rows])
         self._flat_tokens[self._starts[entries] + positions] = tokens
         if not math.isfinite(sum(peaks.tolist())):
             tokens[~np.isfinite(peaks)] = NOT_A_NUMBER
@@ -110,7 +114,7 @@ def _steer(logits: torch.Tensor, biases: Biases | None, masks: Masks | None) -> 
     return scores
 
 
-def _weigh(
+def _weigh_all(
     scores: np.ndarray, peaks: np.ndarray, rows: np.ndarray, settings: np.ndarray
 ) -> torch.Tensor:
     """Each token's probability over the likeliest one's, or 0 where a setting cuts it.
@@ -124,22 +128,39 @@ def _weigh(
     torch.sub(torch.from_numpy(own), torch.from_numpy(peaks[rows, None]), out=weights)
     # `exp2` is three times as fast as `exp`, and not slowed by a mask's -inf.
     weights.div_(torch.from_numpy(settings["temperature"] * _LN_2)[:, None]).exp2_()
-    cuts = settings[["top_k", "top_p", "min_p"]].tolist()
-    for row, (top_k, top_p, floor) in zip(weights.numpy(), cuts, strict=True):
-        if 0 < top_k < vocab or top_p < 1:
-            floor = max(floor, _floor(row, top_k if top_k < vocab else 0, top_p))
-        if floor:
-            row *= row >= np.float32(floor)
+    for row, cuts in zip(weights.numpy(), settings[_CUTS].tolist(), strict=True):
+        _cut(row, *cuts)
     return padded
+
+
+def _weigh_few(
+    scores: np.ndarray, peaks: np.ndarray, rows: np.ndarray, settings: np.ndarray
+) -> torch.Tensor:
+    """The same, for rows whose `top_k` leaves most weights out of the question."""
+    vocab, scales = scores.shape[1], settings["temperature"] * _LN_2
+    padded = torch.zeros(len(rows), base_of(vocab) ** DIGITS, dtype=torch.float32)
+    for out, row, scale, cuts in zip(
+        padded.numpy(), rows, scales, settings[_CUTS].tolist(), strict=True
+    ):
+        highest = scores[row, vocab % GROUP :].reshape(GROUP, -1).max(0)
+        least = max(np.partition(highest, -cuts[0])[-cuts[0]], np.finfo(np.float32).min)
+        tokens = (scores[row] >= least).nonzero()[0]
+        weights = np.exp2((scores[row, tokens] - peaks[row]) / scale)
+        _cut(weights, *cuts)
+        out[tokens] = weights
+    return padded
+
+
+def _cut(weights: np.ndarray, top_k: int, top_p: float, floor: float) -> None:
+    top_k = top_k if top_k < len(weights) else 0
+    if top_k or top_p < 1:
+        floor = max(floor, _floor(weights.copy(), top_k, top_p))
+    if floor:
+        weights *= weights >= np.float32(floor)
 
 
 def _floor(weights: np.ndarray, top_k: int, top_p: float) -> float:
     """The least weight of the nucleus among the `top_k` largest, or among all for 0."""
-    if 0 < top_k * GROUP <= len(weights):  # At least k tokens reach the k-th highest group's peak.
-        peaks = weights[len(weights) % GROUP :].reshape(GROUP, -1).max(0)
-        weights = weights[weights >= np.partition(peaks, -top_k)[-top_k]]
-    else:
-        weights = weights.copy()
     if top_k:
         weights.partition(-top_k)
         least = weights[-top_k]
