@@ -145,7 +145,7 @@ class Engine:
         if params.prompt_logprobs is not None and ids.max() >= runtime.vocab:
             raise RequestError(f"The model scores ids up to {runtime.vocab - 1}.", "prompt")
         eos = () if params.ignore_eos and not grammar else self._end_tokens
-        listed, scores = ids.tolist(), Logprobs()
+        scores = Logprobs()
         # A format's text must stay as generated, with its first space.
         is_reply = is_chat(prompt) and not (params.continue_final_message or params.format_name)
         most = self.max_length if params.max_tokens is None else max(params.max_tokens, 1)
@@ -156,12 +156,12 @@ class Engine:
             seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
             limit=min(len(ids) + most, self.max_length + 1),
             stop_tokens=frozenset((*params.stop_token_ids, *eos)),
-            context=[] if is_reply else ids[ids >= 0].tolist() if mixed else listed,
+            context=ids[:0] if is_reply else ids[ids >= 0] if mixed else ids,
             stream=stream,
             speculate=self._speculate,
             cache_options={"salt": salt} | ({"encoder": source} if source else {}),
             completions=[
-                Completion(index=i, prompt_token_ids=listed, prompt_logprobs=scores)
+                Completion(index=i, prompt_token_ids=ids, prompt_logprobs=scores)
                 for i in range(params.n)
             ],
             grammar=grammar,

@@ -26,11 +26,26 @@ if TYPE_CHECKING:
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
 
+class _Ids:
+    """A list of ids that stays an array until it is read. Each full garbage collection would walk
+    every token of every waiting or running prompt, and stall all streams meanwhile."""
+
+    def __get__(self, completion: Any, owner: object = None) -> list[int]:
+        if completion is None:  # asked of the class
+            return []
+        if isinstance(ids := completion._ids, np.ndarray):
+            ids = completion._ids = ids.tolist()
+        return ids
+
+    def __set__(self, completion: Any, ids: list[int] | np.ndarray) -> None:
+        completion._ids = ids
+
+
 @dataclass(kw_only=True)
 class Completion:
     index: int
     """Which of the request's `n` samples this is."""
-    prompt_token_ids: list[int] = field(repr=False)
+    prompt_token_ids: _Ids = field(default=_Ids(), repr=False)
     """-1 stands for an embedding."""
     text: str = ""
     """Without reasoning and tool calls. Empty if the bundle has no tokenizer."""
@@ -71,7 +86,7 @@ class Request:
     limit: int
     """The length, prompt included, at which a sample ends."""
     stop_tokens: frozenset[int]
-    context: list[int]
+    context: np.ndarray
     """The tokens whose text the output continues. A chat reply has none."""
     stream: bool
     speculate: int

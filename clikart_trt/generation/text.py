@@ -8,6 +8,8 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from clikart_trt.generation.vocabulary import Vocabulary
 
 PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -30,7 +32,7 @@ class TextStream:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        context: Sequence[int],
+        context: Sequence[int] | np.ndarray,
         stop: Sequence[str],
         *,
         kept: Collection[int] = (),
@@ -168,9 +170,9 @@ class TextStream:
         return end
 
 
-def _last_words(vocabulary: Vocabulary, tokens: Sequence[int]) -> list[int]:
+def _last_words(vocabulary: Vocabulary, tokens: Sequence[int] | np.ndarray) -> list[int]:
     """The last tokens that have text, from the start of a character."""
-    words = (token for token in reversed(tokens) if token not in vocabulary.special)
+    words = (token for token in map(int, tokens[::-1]) if token not in vocabulary.special)
     last = list(islice(words, LONGEST_HOLD))
     is_cut = len(last) == LONGEST_HOLD
     while is_cut and last and b"\x80" <= vocabulary.byte_tokens.get(last[-1], b"") < b"\xc0":

@@ -1,8 +1,10 @@
 """Whatever the scheduler does to a request, its answer is the one that it gets alone."""
 
+import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -219,6 +221,9 @@ def test_prompts_come_as_text_ids_or_chat():
     for single in (chat, ids, torch.tensor([ids])):
         assert runtime.generate(single, greedy())[0].text == answers[0].text
     assert runtime.generate([]) == []
+    (completion,) = runtime.generate([given := np.array(ids, np.int32)], greedy())
+    given[:] = 0
+    assert json.loads(json.dumps(asdict(completion), default=list))["prompt_token_ids"] == ids
 
 
 def test_a_bundle_with_no_tokenizer_takes_and_gives_ids():
