@@ -102,13 +102,14 @@ def _copied(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
     return ort.InferenceSession(bundle.file(name).read_bytes(), options, ["CPUExecutionProvider"])
 
 
-def _in_place(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
+def _in_place(bundle: Bundle, name: str, *, packs: bool = False) -> ort.InferenceSession:
     """Unoptimized, it maps the weights, and widens each one at every step, just before its use."""
     options = _options()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_reuse = False
-    options.add_session_config_entry("session.disable_prepacking", "1")
+    if not packs:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     return ort.InferenceSession(bundle.file(name), options, ["CPUExecutionProvider"])
 
 
@@ -151,10 +152,25 @@ class Session(_Graph):
     def __init__(self, bundle: Bundle, name: str) -> None:
         data = _files(bundle, name)
         with bundle.reading(name, *data):
-            session = (_in_place if bundle.in_place else _copied)(bundle, name, data)
+            session = _in_place(bundle, name) if bundle.in_place else _copied(bundle, name, data)
         inputs = {tensor.name: tensor.name for tensor in session.get_inputs()}
         outputs = {tensor.name: tensor.name for tensor in session.get_outputs()}
         super().__init__(session, Ports(inputs, outputs, {}))
+
+
+class _Reloaded(Session):
+    """Quantized products of a graph that runs from its files. Packing their weights anew for each
+    step takes a sixth of the time that they need unpacked."""
+
+    def __init__(self, bundle: Bundle, name: str) -> None:
+        super().__init__(bundle, name)
+        self._load = partial(_in_place, bundle, name, packs=True)
+
+    def run(self, tensors: Tensors) -> None:
+        _Graph(self._load(), self._ports).run(tensors)
+
+    def bind(self, tensors: Mapping[str, torch.Tensor]) -> Callable[[], None]:
+        return lambda: _Graph(self._load(), self._ports).bind(tensors)()
 
 
 def _joined(bundle: Bundle, names: Sequence[str]) -> dict[str, Stage]:
@@ -186,6 +202,8 @@ def _graphs(bundle: Bundle, names: Sequence[str]) -> Callable[[str], Stage]:
     if loaded <= JOINED_BYTES and not bundle.in_place:
         with suppress(OSError), moving_to_huge_pages():  # There may be no room for the copies.
             return _joined(bundle, names).__getitem__
+    if bundle.in_place and any(b"MatMulNBits" in bundle.file(n).read_bytes() for n in names):
+        return partial(_Reloaded, bundle)
     return partial(Session, bundle)
 
 

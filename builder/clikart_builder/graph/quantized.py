@@ -162,8 +162,12 @@ def transpose(array: np.ndarray) -> np.ndarray:
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
     """`[..., 2n]` to `[..., n]` uint8, the first in the low bits."""
-    pairs = np.ascontiguousarray(codes).view("<u2") & np.uint16(0x0F0F)
-    return (pairs | pairs >> 4).astype(np.uint8)
+    pairs = np.ascontiguousarray(codes).view("<u2")
+    packed = np.empty(pairs.shape, np.uint8)
+    for start in range(0, pairs.size, _AT_ONCE):
+        part = pairs.reshape(-1)[start : start + _AT_ONCE] & np.uint16(0x0F0F)
+        packed.reshape(-1)[start : start + _AT_ONCE] = part | part >> 4
+    return packed
 
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:

@@ -83,6 +83,7 @@ def writer_for(
 ) -> TensorRtWriter:
     """`folder` has room for a trial."""
     blocks: tuple[int, ...] = INT4_BLOCKS
+    negative_scales = True
     if backend == host.TENSORRT:
         groups = {w.block[1] for w in weights if "int" in w.element and w.grid[1] > 1}
         blocks = tuple(
@@ -91,19 +92,16 @@ def writer_for(
             if size in DOCUMENTED_INT4_BLOCKS
             or (any(group % (2 * size) == size for group in groups) and _builds(size, folder))
         )
-    return TensorRtWriter(
-        elements_of(targets),
-        blocks,
-        negative_scales=backend == host.RTX,
-        activations=dtype != "float32",
-    )
+        signed = any("int" in w.element and (w.full_scales() < 0).any() for w in weights)
+        negative_scales = signed and _builds(DOCUMENTED_INT4_BLOCKS[0], folder, scale=-1)
+    return TensorRtWriter(elements_of(targets), blocks, negative_scales, dtype != "float32")
 
 
-def _builds(size: int, folder: Path) -> bool:
-    """Whether this full TensorRT takes int4 blocks of a `size` that its manual does not promise."""
+def _builds(size: int, folder: Path, scale: float = 1) -> bool:
+    """Whether this full TensorRT takes int4 blocks that its manual does not promise."""
     half = ir.DataType.FLOAT16
     x, codes = ir.val("x", half, ["tokens", 256]), np.ones((256, 256), ELEMENTS["int4"].numpy())
-    scales = np.ones((256 // size, 256), np.float16)
+    scales = np.full((256 // size, 256), scale, np.float16)
     y = op.MatMul(x, op.DequantizeLinear(ir.Tensor(codes), scales, axis=0, block_size=size))
     y.dtype = half
     profile = Profile("decode", {"tokens": (1, 8, 64)}, {})

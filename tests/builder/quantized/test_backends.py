@@ -129,6 +129,34 @@ def test_products(name, writer):
             assert node.attributes.get_int("block_size") in (None, 64, 128)
 
 
+@pytest.mark.parametrize("writer", WRITERS)
+def test_activation_order_may_pass_before_a_norm(writer):
+    weight, gain = WEIGHTS["int4 in activation order"], shuffled().astype(np.float32) / 100
+    x, given = ir.val("x", FLOAT, ["tokens", 256]), inputs(weight)
+    size = op.ReduceL2(x, [-1])
+    unit = op.Div(x, size)
+    normed = op.Mul(gain, unit)
+    size.shape, unit.shape, normed.shape = ir.Shape(["tokens", 1]), x.shape, x.shape
+    y = op.MatMul(normed, Dequantized(weight, transposed=True))
+    y.name, y.dtype = "y", FLOAT
+    model = restate(extract([x], [y], {"": 23}), WRITERS[writer]())
+    expected = gain * given / np.linalg.norm(given, axis=1, keepdims=True) @ weight.dequantize().T
+    assert error(model, given, expected) < 1e-5
+    assert "Gather" in [node.op_type for node in model.graph.inputs[0].consumers()]
+
+
+def test_products_of_one_quantized_input_become_one():
+    how = Activations("fp8", 0.005)
+    first, second = (weight("fp8", (None, None), n=n, activations=how) for n in (64, 256))
+    x, given = ir.val("x", FLOAT, ["tokens", 256]), inputs(first)
+    y = op.Concat(*(op.MatMul(x, Dequantized(w, transposed=True)) for w in (first, second)), axis=1)
+    y.name, y.dtype = "y", FLOAT
+    model = restate(extract([x], [y], {"": 23}), tensorrt(120))
+    matrix = np.concatenate([first.dequantize(), second.dequantize()])
+    assert error(model, given, rounded(given, 0.005, FP8.numpy()) @ matrix.T) < 1e-5
+    assert [node.op_type for node in model.graph].count("MatMul") == 1
+
+
 @pytest.mark.parametrize("writer", ["cpu", "rtx", "rtx without the types"])
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_lookups(name, writer):

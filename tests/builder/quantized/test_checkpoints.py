@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from clikart_builder import export
 from clikart_builder.sources.checkpoint import load_checkpoint
+from clikart_builder.targets.plans import build_plans
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError
 from tests.builder.test_forms import TOKENS, assert_logits, built
@@ -205,12 +206,13 @@ def test_each_format_gives_the_weights_that_were_packed(name, tmp_path):
     ],
 )
 @torch.no_grad()
-def test_the_cpu_bundle_is_the_dequantized_model(name, family, settings, tmp_path):
+def test_the_cpu_bundle_is_the_dequantized_model(name, family, settings, tmp_path, monkeypatch):
     if "also" in settings:
         settings = settings | {"vocab_size": 264}
     folder, model = write(tmp_path, *FORMATS[name], family, **settings)
     bundle = built(folder, tmp_path, dtype="float32")
     assert_logits(bundle, model(torch.from_numpy(TOKENS)).logits.numpy())
+    monkeypatch.setattr("clikart_builder.verification.compare.MOST_LOADED_BYTES", 0)  # As an 8B.
     assert verify(bundle, quick=True).passed
 
 
@@ -384,16 +386,28 @@ def test_what_is_not_read_is_refused_by_name(config, named, tmp_path):
 
 
 @pytest.mark.rtx
-def test_zero_points_add_one_kernel_to_each_group_of_products(tmp_path):
-    def kernels(label, *scheme):
-        folder, _ = write(tmp_path / label, *scheme)
-        bundle = built(folder, tmp_path / label, backend="tensorrt-rtx", gpu="sm_86")
-        return bundle.manifest.artifacts["tensorrt-rtx"].cost.kernels_per_step
+@pytest.mark.parametrize(
+    ("zeros", "order", "launches"),
+    [(False, False, 8), (False, True, 9), (True, False, 13), (True, True, 13)],
+)
+def test_the_launches_of_an_int4_layer(zeros, order, launches, tmp_path, monkeypatch):
+    config, asymmetric = gptq(4, 16, act_order=order)
 
-    def symmetric(n, k):
-        tensors, weight = awq(n, k)
-        return tensors | {"qzeros": torch.full_like(tensors["qzeros"], -0x77777778)}, weight
+    def pack(n, k):
+        np.random.seed(0)  # Layers with one input have one order.
+        tensors, weight = asymmetric(n, k)
+        if not zeros:
+            tensors["qzeros"][:] = 0x77777777
+        return tensors, weight
 
-    config = FORMATS["awq"][0]
-    # Two layers, each with q, k and v, then gate and up, and then down. The first has o too.
-    assert 0 < kernels("zeros", config, awq) - kernels("plain", config, symmetric) <= 2 * 3 + 1
+    def second_piece(graphs, profiles, backend, folder, targets, **_):
+        costs = []
+        build_plans(
+            graphs[1:2], profiles[-1:], backend, folder, targets=targets, on_plan=costs.append
+        )
+        raise ClikartError(f"{costs[0].kernels[0] + 1} launches with attention")
+
+    monkeypatch.setattr("clikart_builder.targets.artifacts.build_plans", second_piece)
+    folder, _ = write(tmp_path, config, pack)
+    with pytest.raises(ClikartError, match=f"^{launches} launches"):
+        built(folder, tmp_path, backend="tensorrt-rtx", gpu="sm_86")

@@ -1,6 +1,7 @@
 """`--quantize` and `--gpu`."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -8,11 +9,12 @@ from transformers.pytorch_utils import Conv1D
 
 from clikart_builder.precision.samples import PROSE
 from clikart_builder.sources.quantized.quantizer import Quantizer
-from clikart_builder.targets.gpus import choose_targets
+from clikart_builder.targets.gpus import choose_targets, writer_for
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError, Runtime
 from clikart_trt.backends import host
 from clikart_trt.backends.choice import choose_backend
+from clikart_trt.backends.tensorrt.library import TensorRTError
 from tests.builder.quantized.test_backends import WEIGHTS
 from tests.builder.test_forms import TOKENS, assert_logits, built
 from tests.support import double
@@ -106,6 +108,24 @@ def test_the_default_targets_narrow_and_say_so(name, gpu, here, targets, said, m
     lines = []
     assert choose_targets(gpu, host.RTX, [WEIGHTS[name]], lines.append) == targets
     assert said in " ".join(lines) and bool(said) == bool(lines)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_full_tensorrt_is_asked_for_more_than_its_manual_promises(strict, tmp_path, monkeypatch):
+    def trial(graphs, *_):
+        scales = [
+            v.const_value.numpy()
+            for v in ir.load(graphs[0]).graph.initializers.values()
+            if v.dtype == ir.DataType.FLOAT16
+        ]
+        if strict and (len(scales[0]) > 4 or scales[0].min() < 0):
+            raise TensorRTError("refused")
+
+    monkeypatch.setattr("clikart_builder.targets.gpus.build_plans", trial)
+    weights = [WEIGHTS["int4 in 32 with negative scales"]]
+    writer = writer_for(host.TENSORRT, [90], weights, "auto", tmp_path)
+    assert writer.int4_blocks == ((64, 128) if strict else (32, 64, 128))
+    assert writer.negative_scales != strict
 
 
 @pytest.mark.parametrize(("gpu", "cause"), [("4090", "such as sm_89"), ("sm_90", "not for sm_90")])

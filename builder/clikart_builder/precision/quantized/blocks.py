@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from clikart_builder.graph.edit import FLOAT, op
+from clikart_builder.graph.edit import FLOAT, op, reads
 from clikart_builder.graph.quantized import ELEMENTS, Quantized, Read
 from clikart_builder.precision.quantized.restate import Operand
+
+_SCALINGS = frozenset({"Cast", "Div", "Mul", "Reshape"})
 
 
 def regroup(x: Operand, weight: Quantized, sizes: Sequence[int]) -> tuple[Operand, Quantized]:
@@ -27,8 +29,23 @@ def regroup(x: Operand, weight: Quantized, sizes: Sequence[int]) -> tuple[Operan
         spare = spare if in_place else 1
         x = x.form(("pad", spare), lambda value: op.Pad(value, [0, spare], None, [-1]))
     if not in_place:
-        x = x.form(columns.tobytes(), lambda value: op.Gather(value, columns, axis=-1))
+        x = x.form(columns.tobytes(), partial(_gathered, columns=columns))
     return x, regrouped
+
+
+def _gathered(x: ir.Value, columns: np.ndarray) -> ir.Value:
+    """Taken before a norm scales x, they join the norm's kernel. After it, they would split it."""
+    node = x.producer()
+    if node is not None and x.shape is not None and node.op_type in _SCALINGS:
+        inputs = reads(node)
+        widths = [value.shape[-1] if value.shape else None for value in inputs]
+        wide = [value for value, width in zip(inputs, widths, strict=True) if width == x.shape[-1]]
+        live = [value for value in wide if value.const_value is None]
+        known = node.op_type == "Reshape" or {*widths} <= {1, x.shape[-1]}
+        if known and len(live) == 1 and len(columns) == x.shape[-1]:
+            moved = [_gathered(value, columns) if value in wide else value for value in inputs]
+            return ir.Node("", node.op_type, moved, list(node.attributes.values())).outputs[0]
+    return op.Gather(x, columns, axis=-1)
 
 
 def smoothed(x: Operand, weight: Quantized) -> Operand:

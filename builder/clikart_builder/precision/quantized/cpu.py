@@ -43,6 +43,9 @@ class CpuWriter:
         # as long for one token as two 4-bit products do.
         return op.Add(*(_product(x, _half(weight, shift), _FLOAT_PRODUCTS) for shift in (4, 0)))
 
+    def joins(self, weight: Quantized) -> bool:
+        return False
+
     def lookup(self, ids: ir.Value, weight: Quantized) -> ir.Value | None:
         width, bits = weight.shape[1], ELEMENTS[weight.element].bitwidth
         group = min(weight.block[1], width)

@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx_ir as ir
+import torch
+from onnx_ir.tensor_adapters import to_torch_dtype
 
-from clikart_builder.graph.edit import FLOAT, attribute, op, operand, replace
-from clikart_builder.graph.quantized import ELEMENTS, unpack
+from clikart_builder.graph.edit import FLOAT, attribute, constant, derived, op, operand, replace
+from clikart_builder.graph.quantized import ELEMENTS, signed, unpack
 from clikart_builder.precision.quantized.blocks import stored
 from clikart_builder.precision.quantized.cpu import INT8_PRODUCTS
 from clikart_builder.precision.quantized.tensorrt import FP4_QUANTIZE, LARGEST, step_of
@@ -22,6 +24,8 @@ def simulate_quantizing(model: ir.Model) -> None:
         if node.op_type == FP4_QUANTIZE:
             for old, new in zip(node.outputs, _to_nvfp4(node), strict=True):
                 replace(old, new)
+        elif node.op_type == "DequantizeLinear" and (weight := _int4_blocks(node)) is not None:
+            replace(node.outputs[0], constant(weight))
         elif node.op_type == "MatMulNBits" and attribute(node, "accuracy_level") == INT8_PRODUCTS:
             x = operand(node, 0)
             blocks = op.Reshape(x, [-1, attribute(node, "block_size")])
@@ -29,6 +33,29 @@ def simulate_quantizing(model: ir.Model) -> None:
             rounded = op.Mul(op.Round(op.Div(blocks, step)), step)
             node.replace_input_with(0, op.Reshape(rounded, op.Shape(x)))
             del node.attributes["accuracy_level"]
+
+
+def _int4_blocks(node: ir.Node) -> ir.TensorProtocol | None:
+    """The 16-bit matrix that TensorRT makes of them. onnxruntime would take three times as long."""
+    codes, scales = (operand(node, index).const_value for index in (0, 1))
+    if codes is None or scales is None or codes.dtype != ELEMENTS["int4"] or node.inputs[2:]:
+        return None
+    if attribute(node, "axis") != 0 or codes.shape[0] != scales.shape[0] * attribute(
+        node, "block_size", 0
+    ):
+        return None
+
+    def read() -> np.ndarray:
+        factors = torch.from_numpy(scales.numpy().astype(np.float32))
+        packed = np.frombuffer(codes.tobytes(), np.uint8).reshape(len(factors), -1)
+        matrix = np.empty(codes.shape.numpy(), scales.dtype.numpy())
+        raw = torch.from_numpy(matrix.view(np.uint8)).view(to_torch_dtype(scales.dtype))
+        for block, bits, factor in zip(raw.chunk(len(factors)), packed, factors, strict=True):
+            numbers = torch.from_numpy(signed(unpack(bits ^ 0x88, 4), 4))
+            block.copy_(numbers.view_as(block).float().mul_(factor))
+        return matrix
+
+    return derived(read, scales.dtype, codes.shape.numpy())
 
 
 def _as_fp8(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

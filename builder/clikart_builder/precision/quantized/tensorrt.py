@@ -58,6 +58,10 @@ class TensorRtWriter:
         matrix = op.Reshape(self._expanded(weight, lambda table: table), list(weight.shape))
         return _matmul(x, op.Transpose(op.Cast(matrix, to=x.dtype)))
 
+    def joins(self, weight: Quantized) -> bool:
+        """TensorRT joins the products of one input itself, unless that input is quantized."""
+        return self._quantizes(weight)
+
     def lookup(self, ids: ir.Value, weight: Quantized) -> ir.Value | None:
         if weight.order or weight.input_factors or _common_block(weight) < 8:
             return None
@@ -69,10 +73,7 @@ class TensorRtWriter:
         wanted = weight.activations
         if not (self.activations and wanted and wanted.element == weight.element):
             return False
-        if weight.element == "fp4" and not wanted.scale:
-            return False
-        self.quantized.add(weight.element)
-        return True
+        return weight.element != "fp4" or bool(wanted.scale)
 
     def _by_channel(self, x: Operand, weight: Quantized) -> ir.Value:
         """The scales stay float32: those of FP8 lie among float16's subnormal numbers."""
@@ -87,6 +88,7 @@ class TensorRtWriter:
         if not self._quantizes(weight):
             return _matmul(x, op.Cast(matrix, to=x.dtype))
         assert weight.activations is not None
+        self.quantized.add(weight.element)
         wide = x.form("wide", partial(op.Cast, to=FLOAT))
         if scale := weight.activations.scale:
             rounded = wide.form((dtype, scale), partial(_rounded, dtype=dtype, scale=scale))
@@ -104,6 +106,7 @@ class TensorRtWriter:
             return _matmul(x, op.Transpose(op.Cast(matrix, to=x.dtype)))
         assert weight.activations is not None and weight.activations.scale
         scale = weight.activations.scale
+        self.quantized.add(weight.element)
 
         def rounded(value: ir.Value) -> ir.Value:
             how = {"axis": -1, "block_size": 16, "scale_type": int(_FP8)}
@@ -122,8 +125,10 @@ class TensorRtWriter:
         """
         (n, k), size, blocks = weight.shape, weight.block[1], weight.grid[1]
 
-        # TensorRT takes int4 columns only in eights.
-        columns = blocks if _follows_an_op(x.value) else blocks + -blocks % 8
+        negative = not self.negative_scales and (weight.full_scales() < 0).any()
+        corrected = bool(weight.zeros or weight.element == "int8" or negative)
+        reduced = corrected and _follows_an_op(x.value)
+        columns = blocks if reduced else blocks + -blocks % 8  # int4 columns come in eights.
 
         def scales() -> np.ndarray:
             """`[blocks, N]`, as the engine has them."""
@@ -134,8 +139,10 @@ class TensorRtWriter:
 
         def codes(digit: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
             q = transpose(weight.codes()).reshape(blocks, size, n)
-            q ^= -flipped().astype(np.int8)[:, None]
-            return pack_nibbles((digit(q) * (scales() != 0)[:, None]).reshape(-1))
+            if (flips := flipped()).any():
+                q ^= -flips.astype(np.int8)[:, None]
+            digits, used = digit(q), scales() != 0
+            return pack_nibbles((digits if used.all() else digits * used[:, None]).reshape(-1))
 
         def factors(times: int) -> np.ndarray:
             signed = scales()
@@ -149,16 +156,26 @@ class TensorRtWriter:
             left -= weight.zeros().T.astype(np.float32) * signed if weight.zeros else 0
             return np.pad(left * size, ((0, columns - blocks), (0, 0))).astype(x.dtype.numpy(), "C")
 
-        terms = [
-            _int4_product(x, partial(codes, digit), partial(factors, times), (k, n), size)
-            for digit, times in _int4_digits(weight.element)
-        ]
-        if weight.zeros or weight.element == "int8" or flipped().any():
-            means = x.form(("means", size), lambda _: _block_means(x, blocks, size, columns))
-            terms.append(_matmul(means, derived(rest, x.dtype, [columns, n])))
-        if len(terms) == 1:
-            return terms[0]
-        return op.Cast(reduce(op.Add, (op.Cast(term, to=FLOAT) for term in terms)), to=x.dtype)
+        def product(x: Operand) -> ir.Value:
+            terms = (
+                _int4_product(x, partial(codes, digit), partial(factors, times), (k, n), size)
+                for digit, times in _int4_digits(weight.element)
+            )
+            return reduce(op.Add, terms)
+
+        if not corrected:
+            return product(x)
+        correction = derived(rest, x.dtype, [columns, n])
+        if not reduced:
+            means = x.form(("means", size), lambda _: _means_as_columns(x, blocks, size, columns))
+            return op.Add(product(x), _matmul(means, correction))
+        # Right after one of our ops, TensorRT does not join two products, so a reduction finds the
+        # means. Of the forms that sum them, only this one with an axis more copies nothing.
+        lifted = x.form("lifted", lambda value: op.Unsqueeze(value, [0]))
+        means = x.form(("means", size), lambda _: _reduced_means(lifted, blocks, size))
+        moved = (maker := x.value.producer()) and maker.domain != DOMAIN
+        first = product(lifted) if moved else op.Unsqueeze(product(x), [0])
+        return op.Squeeze(op.Add(first, _matmul(means, correction)), [0])
 
     def _expanded(self, weight: Quantized, pick: Callable[[ir.Value], ir.Value]) -> ir.Value:
         """float32 `[rows, blocks, size]`, for the rows that `pick` takes from a table."""
@@ -224,16 +241,14 @@ def _follows_an_op(x: ir.Value) -> bool:
     return maker is not None and maker.domain == DOMAIN
 
 
-def _block_means(x: Operand, blocks: int, size: int, columns: int) -> ir.Value:
-    """As a few more columns of the int4 product, they cost no kernel. A reduction costs one.
+def _reduced_means(x: Operand, blocks: int, size: int) -> ir.Value:
+    shape = op.Concat(op.Shape(x.value, end=-1), [blocks, size], axis=0)
+    means = op.ReduceMean(op.Reshape(op.Cast(x.value, to=FLOAT), shape), [-1], keepdims=0)
+    return op.Cast(means, to=x.dtype)
 
-    Right after one of our ops it is the other way round: TensorRT does not join two products there,
-    and a reduction joins the kernel that reshapes x.
-    """
-    if _follows_an_op(x.value):
-        shape = op.Concat(op.Shape(x.value, end=-1), [blocks, size], axis=0)
-        means = op.ReduceMean(op.Reshape(op.Cast(x.value, to=FLOAT), shape), [-1], keepdims=0)
-        return op.Cast(means, to=x.dtype)
+
+def _means_as_columns(x: Operand, blocks: int, size: int, columns: int) -> ir.Value:
+    """TensorRT joins them to the int4 product, so they cost no kernel."""
     return _int4_product(
         x,
         lambda: pack_nibbles(np.eye(blocks, columns, dtype=np.int8).repeat(size, 0).reshape(-1)),
