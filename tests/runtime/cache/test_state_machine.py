@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import numpy as np
 import torch
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
@@ -83,6 +84,7 @@ class CacheMachine(RuleBasedStateMachine):
                 dtype=dtype,
                 kv_amax=[(2.0 + i, 9.0) for i in range(len(layers) - len(states))],
             )
+        self.cache.turn_ends = [2]
         self.model = ToyModel(self.cache)
         self.unfinished = None
         self.saved = None
@@ -280,6 +282,7 @@ def run_machine(folder, number, examples):
     with (
         mock.patch.object(step_buffer, "SMALL_TABLE", 8),
         mock.patch.object(arena, "EVICTION_BATCHES", 12),
+        mock.patch("clikart_trt.cache.host.states.GUESSES", np.array([3, 6, 10, 15, 21])),
         mock.patch("os.fsync"),
     ):
         run_state_machine_as_test(seed(number)(lambda: CacheMachine()), settings=options)
