@@ -111,7 +111,7 @@ def correctness_parts(logs):
         pytest_part("recurrent kernels", logs, [RECURRENT_TESTS, "-m", "gpu"]),
         pytest_part("expert kernels", logs, [EXPERT_TESTS, "-m", "gpu"]),
         sanitized("memcheck", logs, "not fill_the_gpu"),
-        sanitized("racecheck", logs, "(gqa or mqa or long_sequence) and not fill_the_gpu"),
+        sanitized("racecheck", logs, "(gqa or mqa or rotary or long_seq) and not fill_the_gpu"),
         pytest_part("plugin and runtime", logs, [*others, "gpu and not tensorrt and not rtx"]),
         pytest_part("TensorRT", logs, [*others, "tensorrt or (gpu and rtx)"], missing=missing),
     ]

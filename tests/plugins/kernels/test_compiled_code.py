@@ -15,9 +15,8 @@ from clikart_plugins.ops.attention.variant import choose_variant
 # The most shared memory that a block can have, from the CUDA programming guide.
 BLOCK_LIMITS = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 MAIN = {
-    "64": {"head_dim": 64},
-    "128-norm-rotary": {"head_dim": 128, "norm": True, "rotary_dim": 128},
-    "128-bf16": {"head_dim": 128, "bf16": True},
+    "64-rotary": {"head_dim": 64, "rotary_dim": 64},
+    "128-bf16-norm-rotary": {"head_dim": 128, "bf16": True, "norm": True, "rotary_dim": 128},
     "128-bf16-fp8": {"head_dim": 128, "bf16": True, "fp8": True},
     "256-bf16-softcap": {"head_dim": 256, "bf16": True, "softcap": True},
 }
@@ -28,9 +27,8 @@ WIDE = {
 OTHERS = {
     "32": {"head_dim": 32},
     "80-alibi": {"head_dim": 80, "alibi": True},
-    "96-fp8": {"head_dim": 96, "fp8": True},
-    "64-rotary": {"head_dim": 64, "rotary_dim": 64},
-    "80-partial": {"head_dim": 80, "rotary_dim": 20, "fp8": True},
+    "96-fp8-partial": {"head_dim": 96, "fp8": True, "rotary_dim": 20},
+    "64": {"head_dim": 64},
     "256-interleaved": {"head_dim": 256, "norm": True, "rotary_dim": 64, "interleaved": True},
     "128-chunked": {"head_dim": 128, "chunked": True},
 }

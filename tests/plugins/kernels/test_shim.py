@@ -15,7 +15,9 @@ HERE = Path(__file__).parent
 
 
 def test_the_kernels_pass_under_address_sanitizer():
-    chosen = "gqa-64 or continuous or mqa or 128-fp8 or 72-bf16 or long_sequence or taller"
+    chosen = (
+        "gqa-64 or continuous or mqa or 128-fp8 or 72-bf16 or long_sequence or taller or partial"
+    )
     tests = [HERE / "test_attention.py", "-m", "not gpu", "-k", chosen]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", *tests],
