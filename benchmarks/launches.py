@@ -57,7 +57,6 @@ def layer_launches(name):
 def quantized(source, target, options):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    logging.getLogger("onnxruntime.quantization.matmul_nbits_quantizer").setLevel(logging.ERROR)
     quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
     quantizer.process()
     quantizer.model.save_model_to_file(target)
@@ -77,6 +76,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=SMOLLM2, help="The one whose whole step is counted.")
     options = parser.parse_args(arguments)
+    logging.disable(logging.INFO)  # onnxruntime's quantizer turns it on for everyone.
     print("| Count | Found |\n|---|---|")
     for name in LAYERS:
         print(f"| Trips before the first key tile: {name} | {trips(name)} |", flush=True)

@@ -28,7 +28,7 @@ OTHERS = {
     "32": {"head_dim": 32},
     "80-alibi": {"head_dim": 80, "alibi": True},
     "96-fp8-partial": {"head_dim": 96, "fp8": True, "rotary_dim": 20},
-    "64": {"head_dim": 64},
+    "64-fp8-rotary": {"head_dim": 64, "fp8": True, "rotary_dim": 64},
     "256-interleaved": {"head_dim": 256, "norm": True, "rotary_dim": 64, "interleaved": True},
     "128-chunked": {"head_dim": 128, "chunked": True},
 }

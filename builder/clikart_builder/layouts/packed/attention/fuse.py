@@ -115,7 +115,7 @@ def _linears(graph: ir.Graph) -> dict[ir.Value, _Linear]:
     found = {}
     for reader in readers(graph):
         node, result = reader.node, reader.node.outputs[0]
-        if reader.is_lookup or not _is_token_rows(operand(node, 0)):
+        if reader.is_lookup or reader.value.dtype != FLOAT or not _is_token_rows(operand(node, 0)):
             continue
         if attribute(node, "alpha", 1.0) != 1 or attribute(node, "beta", 1.0) != 1:
             continue

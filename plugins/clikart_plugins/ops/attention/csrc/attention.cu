@@ -22,14 +22,14 @@ DEVICE void attend(const Args& args, const Item& item) {
   // Only this block reads the new key in this launch. In decode's own shape it goes from registers
   // into its tile. The others have no registers to spare, and read it back from the pool.
   const bool appends = args.k && item.fresh_token >= 0, puts = appends && S::SPLITS_KEYS;
-  const bool warp_appends = appends && 32 * warp_index() + 31 >= THREADS - APPEND_THREADS;
 
+  // First, as the compiler makes the wait for a shared prefix's members one for all earlier reads.
+  if (thread_index() < S::ROWS) rows[thread_index()] = describe_row(args, item, thread_index());
   TileStream<S> stream(args, item, puts);
   NewChunk fresh;
   fresh.start(args, item.sequence, item.key_end - 1, item.fresh_token, kv_head(),
               appends && thread_index() >= THREADS - APPEND_THREADS);
-  if (thread_index() < S::ROWS) rows[thread_index()] = describe_row(args, item, thread_index());
-  if (!S::SPLITS_KEYS && warp_appends) fresh.append(args, kv_head());
+  if (appends && !puts) fresh.append(args, kv_head());
   sync_block();
 
   Pending<1> slope;
@@ -41,7 +41,7 @@ DEVICE void attend(const Args& args, const Item& item) {
     request_queries<S>(args, item);
     stream.fill();
   }
-  if (S::SPLITS_KEYS && warp_appends) fresh.append(args, kv_head());
+  if (puts) fresh.append(args, kv_head());
   if (ALIBI && thread_index() < S::ROWS) rows[thread_index()].slope = float_of(slope[0]) * LOG2E;
   stream.await_first();
   sync_block();

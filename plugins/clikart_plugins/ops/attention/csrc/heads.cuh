@@ -4,7 +4,9 @@
 
 constexpr bool TRANSFORMS = NORM || ROTARY_DIM > 0;
 
-DEVICE constexpr int power_of_two_from(int n) { return n > 1 ? 2 * power_of_two_from((n + 1) / 2) : 1; }
+DEVICE constexpr int power_of_two_from(int least) {
+  return least > 1 ? 2 * power_of_two_from((least + 1) / 2) : 1;
+}
 
 // So many neighbouring threads hold a head, each a chunk of 8 elements. Some at the end hold none.
 constexpr u32 HEAD_LANES = power_of_two_from((LATENT ? POOL_DIM : DIM) / 8);

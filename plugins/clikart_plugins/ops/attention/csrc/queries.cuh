@@ -55,9 +55,8 @@ DEVICE void transform_queries(const Args& args, const Item& item, Work meanwhile
   constexpr int TURN_ROWS = THREADS / HEAD_LANES, TURNS = (S::ROWS + TURN_ROWS - 1) / TURN_ROWS;
   constexpr int BATCH = TURNS < 4 ? TURNS : 4;
   const int own_row = u32(thread_index()) / HEAD_LANES, rows = item.rows;
-  const int warp_row = warp_index() * (TURN_ROWS / WARPS);
   NormWeights weights;
-  weights.start(args.norm_weights, warp_row < rows);
+  weights.start(args.norm_weights, own_row < rows);
 #pragma unroll 1
   for (int first = 0; first < S::ROWS; first += BATCH * TURN_ROWS) {
     HeadChunk chunks[BATCH];
@@ -71,7 +70,7 @@ DEVICE void transform_queries(const Args& args, const Item& item, Work meanwhile
 #pragma unroll
     for (int turn = 0; turn < BATCH; ++turn) {
       const int above = first + turn * TURN_ROWS, row = above + own_row;
-      const uint4 x = above + warp_row < rows ? chunks[turn].transformed(args, weights) : uint4{};
+      const uint4 x = above < rows ? chunks[turn].transformed(args, weights) : uint4{};
       if (row < S::ROWS && head_chunk() < QUERY_CHUNKS)
         store_shared(shared_address(body()) + QueryLayout::offset(row, head_chunk()), x);
     }

@@ -60,7 +60,7 @@ DEVICE constexpr int tile_keys(int rows) {
   // Decode: at most 16 KB, so that the ring has several slots.
   if (rows == 16) return KeyLayout::ROW_BYTES <= 128 ? 128 : 64;
   // Prefill: scores and outputs together take at most 192 registers. Widening FP8 needs 32 of them.
-  if (FP8 && rows == 128 && DIM > 96) return 32;
+  if (FP8 && rows == 128) return DIM > 96 ? 32 : 64;
   const bool fits = rows * QueryLayout::ROW_BYTES + 2 * 128 * KeyLayout::ROW_BYTES <= BODY_BYTES;
   return DIM <= 64 && fits ? 128 : 64;
 }
