@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ from clikart_plugins.state import LayerPool
 from clikart_trt.backends import host
 from clikart_trt.backends.concat import ConcatBackend
 from clikart_trt.backends.encoder import load_encoder
-from clikart_trt.backends.huge_pages import ask_for_huge_pages
+from clikart_trt.backends.huge_pages import ask_for_huge_pages, moving_to_huge_pages
 from clikart_trt.backends.tensorrt.concat import ConcatEngine
 from clikart_trt.backends.tensorrt.packed import PackedEngines
 from clikart_trt.bundle import weights as owned
@@ -39,7 +40,15 @@ KV_DTYPES = {
 }
 
 
-def open_bundle(
+def open_bundle(bundle: Bundle, name: str, *settings: Any) -> tuple[Cache, Backend]:
+    """`name` is the backend that `choose_backend` gave. The rest is as for `Runtime.load`."""
+    large = sum(record.size for record in bundle.manifest.files.values()) > 16 << 20
+    moved = large and name == host.CPU and not bundle.in_place
+    with moving_to_huge_pages() if moved else nullcontext():
+        return _open(bundle, name, *settings)
+
+
+def _open(
     bundle: Bundle,
     name: str,
     kv_dtype: str | torch.dtype | None,
@@ -47,7 +56,6 @@ def open_bundle(
     attention: MakeExecutor | None,
     cache_options: dict[str, Any],
 ) -> tuple[Cache, Backend]:
-    """`name` is the backend that `choose_backend` gave. The rest is as for `Runtime.load`."""
     if unknown := sorted(cache_options.keys() - set(CACHE_OPTIONS)):
         raise ClikartError(
             f"Runtime.load has no option {unknown[0]!r}. The cache takes "

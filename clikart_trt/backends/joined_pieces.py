@@ -13,8 +13,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-_CHOICE = "clikart.piece"
-
 
 class Ports(NamedTuple):
     """How to call one piece of a model. Both mappings go from its own names to the model's."""
@@ -34,34 +32,33 @@ def join(pieces: Sequence[onnx.ModelProto]) -> tuple[onnx.ModelProto, list[Ports
     )
     types = {name: kind.tensor_type.elem_type for name, kind in outputs.items()}
 
-    def graph(first: int, stop: int) -> onnx.GraphProto:
-        if stop - first == 1:
+    bits = [f"clikart.piece.{bit}" for bit in range((len(graphs) - 1).bit_length())]
+
+    def graph(first: int, count: int) -> onnx.GraphProto:
+        """Chooses among the pieces from `first` on, by the lowest `count` bits of their numbers."""
+        if not count:
             return _branch(graphs[first], input_names[first], output_names[first], types)
-        middle = (first + stop) // 2
-        limit, below = f"{_CHOICE}.{middle}", f"{_CHOICE}.below.{middle}"
-        made = {f"{name}.{middle}": kind for name, kind in types.items()}
-        sides = {"then_branch": graph(first, middle), "else_branch": graph(middle, stop)}
-        nodes = [
-            helper.make_node("Constant", [], [limit], value_int=middle),
-            helper.make_node("Less", [_CHOICE, limit], [below]),
-            helper.make_node("If", [below], list(made), **sides),
-        ]
-        return helper.make_graph(nodes, below, [], _declared(made))
+        if (middle := first + (1 << count - 1)) >= len(graphs):
+            return graph(first, count - 1)
+        suffix = f".{middle}" if count < len(bits) else ""
+        made = {name + suffix: kind for name, kind in types.items()}
+        sides = {"then_branch": graph(middle, count - 1), "else_branch": graph(first, count - 1)}
+        choice = helper.make_node("If", [bits[count - 1]], list(made), **sides)
+        return helper.make_graph([choice], f"choice{suffix}", [], _declared(made))
 
     opsets = {opset.domain: opset for piece in pieces for opset in piece.opset_import}
     model = onnx.ModelProto(
         ir_version=pieces[0].ir_version,
         opset_import=opsets.values(),
-        graph=graph(0, len(graphs)),
+        graph=graph(0, len(bits)),
     )
     model.graph.input.extend(helper.make_value_info(*pair) for pair in inputs.items())
-    model.graph.input.append(helper.make_tensor_value_info(_CHOICE, onnx.TensorProto.INT64, []))
-    for value, name in zip(model.graph.output, types, strict=True):
-        value.name = name
-    model.graph.node[-1].output[:] = types
+    model.graph.input.extend(
+        helper.make_tensor_value_info(b, onnx.TensorProto.BOOL, []) for b in bits
+    )
     empty = {name: _empty(kind.tensor_type) for name, kind in inputs.items()}
     return model, [
-        Ports(*names, empty | {_CHOICE: np.array(index, np.int64)})
+        Ports(*names, empty | {bit: np.array(index >> n & 1, bool) for n, bit in enumerate(bits)})
         for index, names in enumerate(zip(input_names, output_names, strict=True))
     ]
 

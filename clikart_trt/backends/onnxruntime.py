@@ -18,7 +18,6 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from clikart_trt.backends import host
 from clikart_trt.backends.base import Backend, PackedBatch
-from clikart_trt.backends.huge_pages import moving_to_huge_pages
 from clikart_trt.backends.joined_pieces import Ports, graphs_of, join
 from clikart_trt.backends.program import ProgramLoop, Stage, Tensors, load_stages
 from clikart_trt.bundle.program import (
@@ -48,7 +47,7 @@ def _share_one_arena() -> None:
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
-def _options(*, spin: bool = False) -> ort.SessionOptions:
+def _options(spin: bool) -> ort.SessionOptions:
     _share_one_arena()
     options = ort.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -78,7 +77,7 @@ def _options(*, spin: bool = False) -> ort.SessionOptions:
 def _no_spinning_torch_threads() -> Iterator[None]:
     """Unless told to sleep, OpenMP's threads spin for about as long as the next piece takes.
 
-    So if torch was loaded before this package could tell them, attention runs on one thread.
+    So if torch was loaded before this package could tell them, its operations run on one thread.
     """
     threads = torch.get_num_threads()
     if threads == 1 or os.environ.get("OMP_WAIT_POLICY", "").upper() == "PASSIVE":
@@ -91,9 +90,9 @@ def _no_spinning_torch_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _copied(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
+def _copied(bundle: Bundle, name: str, data: list[str], spin: bool) -> ort.InferenceSession:
     """Given a path, onnxruntime would go on reading the weights from the file."""
-    options, data = _options(), [n for n in data if bundle.manifest.files[n].size]
+    options, data = _options(spin), [n for n in data if bundle.manifest.files[n].size]
     if weights := [np.memmap(bundle.file(n), mode="r") for n in data]:
         files = [PurePosixPath(n).name for n in data]
         options.add_external_initializers_from_files_in_memory(
@@ -104,7 +103,7 @@ def _copied(bundle: Bundle, name: str, data: list[str]) -> ort.InferenceSession:
 
 def _in_place(bundle: Bundle, name: str, *, packs: bool = False) -> ort.InferenceSession:
     """Unoptimized, it maps the weights, and widens each one at every step, just before its use."""
-    options = _options()
+    options = _options(spin=False)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_reuse = False
@@ -149,10 +148,13 @@ class _Graph:
 class Session(_Graph):
     """One ONNX graph on the CPU."""
 
-    def __init__(self, bundle: Bundle, name: str) -> None:
+    def __init__(self, bundle: Bundle, name: str, *, spin: bool = True) -> None:
         data = _files(bundle, name)
         with bundle.reading(name, *data):
-            session = _in_place(bundle, name) if bundle.in_place else _copied(bundle, name, data)
+            if bundle.in_place:
+                session = _in_place(bundle, name)
+            else:
+                session = _copied(bundle, name, data, spin)
         inputs = {tensor.name: tensor.name for tensor in session.get_inputs()}
         outputs = {tensor.name: tensor.name for tensor in session.get_outputs()}
         super().__init__(session, Ports(inputs, outputs, {}))
@@ -199,12 +201,12 @@ def _graphs(bundle: Bundle, names: Sequence[str]) -> Callable[[str], Stage]:
     stored = sum(bundle.manifest.files[n].size for n in files)
     loaded = bundle.manifest.artifacts[host.CPU].loaded_bytes or stored
     loaded -= sum(op.weight_bytes for op in bundle.manifest.ops)
-    if loaded <= JOINED_BYTES and not bundle.in_place:
-        with suppress(OSError), moving_to_huge_pages():  # There may be no room for the copies.
+    if names[1:] and loaded <= JOINED_BYTES and not bundle.in_place:
+        with suppress(OSError):  # There may be no room for the copies.
             return _joined(bundle, names).__getitem__
     if bundle.in_place and any(b"MatMulNBits" in bundle.file(n).read_bytes() for n in names):
         return partial(_Reloaded, bundle)
-    return partial(Session, bundle)
+    return partial(Session, bundle, spin=False)
 
 
 class OnnxRuntimeBackend(Backend):

@@ -19,8 +19,10 @@ _HOW: dict[str, Any] = {
 }
 READ = 8
 """Multiply-adds, in the time that it takes to read a float32 from memory."""
-_THREAD_WORK = 500_000
-"""Multiply-adds, in about the time that it takes to wake a thread."""
+ONE_THREAD = 12_000_000
+"""Multiply-adds, about 0.2 ms. Less is over before onnxruntime's threads have left their cores."""
+_THREAD_WORK = 1_000_000
+"""In the time that it takes to wake a thread."""
 
 
 def compiled(function: Callable[..., Any]) -> Any:
@@ -34,6 +36,11 @@ def compiled(function: Callable[..., Any]) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """For use in `compiled` functions of the same file: a change to another would go unseen."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_HOW)(function)
+
+
+def pasted(function: Callable[..., Any]) -> Any:
+    """Like `inlined`, for a long function with one caller, which is then optimized only once."""
+    return numba.njit(inline="always", **_HOW)(function)
 
 
 @intrinsic
@@ -60,10 +67,10 @@ def share(loop: Callable[..., None], threads: int, work: int, *arguments: Any) -
     Threads are woken one by one, so their best number goes with the root of the work.
     """
     threads = min(math.isqrt(work // _THREAD_WORK), threads)
-    if threads < 2:
+    if threads < 2 or work < ONE_THREAD:
         return loop(0, 1, *arguments)
     # With a few parts for each, a thread that starts late delays no one.
-    parts = threads * min(1 + work // (16 * _THREAD_WORK * threads), 4)
+    parts = 4 * threads
     left = iter(range(parts))
 
     def take() -> None:

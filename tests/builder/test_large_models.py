@@ -70,6 +70,9 @@ def test_the_cpu_graph_is_as_large_as_its_source(dtype, tmp_path, monkeypatch):
         assert verify(bundle, quick=True).passed
 
     runtimes, ids = [Runtime.load(bundle)], [5, 1999, 7, 8, 9]
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path / "no room here"))
+        runtimes.append(Runtime.load(bundle, check=False))
     monkeypatch.setattr("clikart_trt.backends.onnxruntime.JOINED_BYTES", 0)
     monkeypatch.delattr("clikart_trt.backends.onnxruntime._joined")
     runtimes.append(Runtime.load(bundle))

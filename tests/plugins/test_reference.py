@@ -12,6 +12,7 @@ from clikart_plugins.ops.attention.cpu import CpuAttention
 from clikart_plugins.ops.attention.params import AttentionParams
 from clikart_plugins.ops.attention.reference import ReferenceAttention, plain_attention
 from clikart_plugins.state import LayerPool
+from tests.support.attention_problem import Problem, fused
 
 BASE = AttentionParams(heads=4, kv_heads=2, head_dim=8, scale=0.4)
 SLOPES, SINKS = (0.5, 0.25, 0.125, 0.0625), (0.0, 1.0, -2.0, 3.0)
@@ -145,7 +146,8 @@ def test_ragged_steps_on_a_nan_filled_pool_equal_the_definition(feature, paged, 
 
 @pytest.mark.parametrize("size", [1, 300], ids=["usual", "huge-scores"])
 def test_threads_share_a_long_prompt(size, monkeypatch):
-    monkeypatch.setattr("clikart_plugins.loops._THREAD_WORK", 100)
+    for name in ("loops.ONE_THREAD", "loops._THREAD_WORK", "ops.attention.cpu.ONE_THREAD"):
+        monkeypatch.setattr(f"clikart_plugins.{name}", 100)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
     pool = nan_pool(BASE, 100, BLOCK, torch.float32, 0, 1.0)
@@ -157,3 +159,18 @@ def test_threads_share_a_long_prompt(size, monkeypatch):
     expected = plain_attention(BASE, q.double(), k.double(), v.double()).float()
     assert expected[-1, :2].isnan().all()
     torch.testing.assert_close(out, expected, atol=2e-6 * size, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"rotary_dim": 8},
+        {"rotary_dim": 4, "interleaved": True, "norm": True, "by_kv_head": True},
+        {"norm": True},
+    ],
+)
+def test_the_cpu_reads_heads_from_one_product(form):
+    problem = Problem(fused(BASE, **form), [0, 20, 3], [30, 1, 2], dtype=torch.float32, padding=2)
+    out = problem.run(problem.attention(CpuAttention))
+    torch.testing.assert_close(out[:-2], problem.exact_and_allowed_error()[0])
+    torch.testing.assert_close(problem.arenas[0], problem.appended, equal_nan=True)

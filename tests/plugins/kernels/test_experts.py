@@ -195,7 +195,8 @@ def test_each_tiling_with_padding(tokens, real, experts, dtype):
 
 @pytest.mark.parametrize("form", [*FORMATS, torch.float32])
 def test_the_cpu_computes_in_float32_at_odd_sizes_on_three_threads(form, monkeypatch):
-    monkeypatch.setattr("clikart_plugins.loops._THREAD_WORK", 100)
+    for name in ("ONE_THREAD", "_THREAD_WORK"):
+        monkeypatch.setattr(f"clikart_plugins.loops.{name}", 100)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     problem = Problem(form if form in FORMATS else "float", sizes=(162, 74, 131))
     weights = {n: w if form in FORMATS else w.float() for n, w in problem.weights.items()}

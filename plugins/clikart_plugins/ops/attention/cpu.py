@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from clikart_plugins.loops import READ, share
+from clikart_plugins.loops import ONE_THREAD, READ, share
 from clikart_plugins.ops.attention import cpu_loops
 from clikart_plugins.ops.attention.params import AttentionParams, FusedAttention, RotaryAttention
 from clikart_plugins.ops.attention.reference import PoolRows
@@ -69,15 +69,19 @@ class CpuAttention:
         else:
             widths = zip(inputs, (op.heads * op.head_dim, stored, stored), strict=False)
             q, *new = (x[:tokens].reshape(tokens, width) for x, width in widths)
+        k, v = new or [q[:0]] * 2
         steps, group, threads = self._steps, self._groups[layer], self._threads
         per_pair, per_key = 2 * op.heads * op.head_dim, 2 * READ * stored
 
         def call() -> None:
             sequences, pairs, keys = steps[group]
-            if new:
-                share(cpu_loops.append, threads, tokens * per_key, this, sequences, *new, angles)
             work = pairs * per_pair + keys * per_key
-            share(cpu_loops.attend, threads, work, this, sequences, q, angles, out)
+            if work < ONE_THREAD:
+                cpu_loops.attend(0, 1, this, sequences, q, k, v, angles, out)
+                return
+            if new:
+                share(cpu_loops.append, threads, tokens * per_key, this, sequences, k, v, angles)
+            share(cpu_loops.attend, threads, work, this, sequences, q, k[:0], v[:0], angles, out)
 
         return call
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clikart_plugins.loops import compiled, inlined, prefetch
+from clikart_plugins.loops import compiled, inlined, pasted, prefetch
 
 F32 = np.float32
 AHEAD = 16
@@ -175,7 +175,7 @@ def _first_seen(layer, own, offset):
     return max(0, own + 1 - layer.window) if layer.window else 0
 
 
-@compiled
+@pasted
 def _attend_tile(layer, step, b, head, start, stop, q, angles, out):
     """The tokens `start` to `stop` of sequence b, with all queries of one KV head."""
     size, group, total, offset = layer.keys.shape[1], layer.group, step.totals[b], step.offsets[b]
@@ -244,8 +244,13 @@ def _attend_tile(layer, step, b, head, start, stop, q, angles, out):
 
 
 @compiled
-def attend(part, parts, layer, step, q, angles, out):
-    """q and `angles` have a row for each token. `out` is `[T, heads, head_dim]`."""
+def attend(part, parts, layer, step, q, k, v, angles, out):
+    """q and `angles` have a row for each token. `out` is `[T, heads, head_dim]`.
+
+    A lone part first appends k and v, unless they are empty. That saves a small step a call.
+    """
+    if len(k):
+        append(part, parts, layer, step, k, v, angles)
     tokens, tile = max(1, QUERIES // layer.group), 0
     for b in range(len(step.totals)):
         end = np.int64(step.starts[b + 1])
