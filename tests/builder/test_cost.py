@@ -5,6 +5,7 @@ import os
 import pytest
 from safetensors.numpy import load_file
 
+from benchmarks.launches import step_launches
 from clikart_builder.targets import plans as plans_module
 from clikart_builder.targets.cost import BuildLog, PlanCost, check_scratch, total_cost
 from clikart_builder.targets.workers import Workers
@@ -18,7 +19,7 @@ from tests.builder.test_engines import RELU, graph, plans
 from tests.builder.test_forms import built
 from tests.runtime.test_bundle import VERSION_1
 from tests.support import double, toy
-from tests.support.models import tiny_bundle, tiny_model
+from tests.support.models import TINY_KV, tiny_bundle, tiny_model
 
 GIB = 1 << 30
 
@@ -57,6 +58,9 @@ class TestRealRtx:
         # A Llama layer takes 7 kernels and attention. The embedding and the head take a few more.
         assert 2 * 8 < artifact.cost.kernels_per_step <= 2 * 8 + 5
         assert artifact.gpu is None
+
+    def test_the_q_and_k_norms_take_no_launch(self):
+        assert step_launches(tiny_model("qwen3"), kv=TINY_KV) <= 2 * 8 + 5
 
     def test_builds_side_by_side_each_get_their_own_figures(self, tmp_path, monkeypatch):
         monkeypatch.setattr(plans_module, "PIECES_PER_BUILD", 1)

@@ -184,6 +184,19 @@ def test_the_tiles_of_a_gpu_with_little_shared_memory(name, step):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("step", [DECODE, MIXED], ids=["decode", "mixed"])
+def test_a_cuda_graph_reads_the_product_and_the_angles_anew(step):
+    problem = Problem(LAYERS["rotary"][0], **step, device="cuda")
+    attention, first = check(problem, KernelAttention)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = problem.run(attention)
+    for tensor in problem.inputs:
+        tensor.mul_(0.5)
+    graph.replay()
+    assert torch.equal(out, problem.run(attention)) and not torch.equal(out, first)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name",
     [

@@ -9,7 +9,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_plugins.ops.attention.kernel import KernelAttention
 from clikart_plugins.support import check_supported
 from tests.shim import ShimAttention
-from tests.support.attention_problem import Problem, layer
+from tests.support.attention_problem import Problem, fused, layer
 
 PARAMS = layer(4, 2, 64)
 
@@ -23,6 +23,10 @@ PARAMS = layer(4, 2, 64)
         (layer(5, 2, 64), False, "5 query heads"),
         (layer(4, 2, 64, scale=0.0), False, "scale must be positive"),
         (layer(4, 2, 64, sinks=(1.0,)), False, "1 values for 4 heads"),
+        (replace(fused(PARAMS), width=512), False, "within the product's 512 columns"),
+        (replace(fused(PARAMS), k_columns=(4, 64)), False, "multiples of 8"),
+        (replace(fused(PARAMS, norm=True), k_norm=(1.0,)), False, "64 weights each"),
+        (fused(PARAMS, 66), False, "not 66 values"),
     ],
 )
 def test_unsupported_layers(params, fp8, message):
