@@ -5,6 +5,7 @@ In a graph it is a float32 constant, so the passes and the oracles see the dequa
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -112,7 +113,8 @@ class Quantized:
         block_row = every // rows * self.grid[0] + every % rows // self.block[0]
         places = np.argsort(self.order()) if self.order else None
         weight, step = np.empty(codes.shape, np.float32), max(1, _AT_ONCE // width)
-        for start in range(0, len(codes), step):
+
+        def fill(start: int) -> None:
             part, picked = weight[start : start + step], block_row[start : start + step]
             if self.element in _AS_HALF:
                 mask, shift, sign_shift, power = _AS_HALF[self.element]
@@ -126,6 +128,10 @@ class Quantized:
             self._by_block(np.multiply, part, scales[picked])
             if places is not None:
                 part[:] = part.take(places, axis=1)
+
+        starts = range(0, len(codes), step)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list((threads.map if len(starts) > 8 else map)(fill, starts))
         if self.input_factors:
             weight *= self.input_factors().astype(np.float32)
         return weight.reshape(self.shape)
