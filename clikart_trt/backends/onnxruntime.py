@@ -185,7 +185,7 @@ def _joined(bundle: Bundle, names: Sequence[str]) -> dict[str, Stage]:
         for tensor in filter(uses_external_data, tensors):
             place = ExternalDataInfo(tensor)
             source = bundle.file(files[place.location])
-            if not (copy := Path(folder, f"{source.name}.{place.offset}")).exists():
+            if not (copy := Path(folder, f"{source.name}.{place.offset}.{place.length}")).exists():
                 with source.open("rb") as file:
                     file.seek(place.offset or 0)
                     copy.write_bytes(file.read(place.length))

@@ -52,11 +52,11 @@ def test_a_product_in_blocks_rounds_its_weight_as_a_whole_one_would(transposed, 
     np.testing.assert_allclose(Evaluator([x], [y], {"": 23})({x: given})[y], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_cpu_graph_is_as_large_as_its_source(dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "tied"), [(torch.bfloat16, True), (torch.float16, False)])
+def test_the_cpu_graph_is_as_large_as_its_source(dtype, tied, tmp_path, monkeypatch):
     for name in ("graph.stored.BLOCK", "graph.stored.WRITTEN_BLOCK", "sources.weightless.BLOCK"):
         monkeypatch.setattr(f"clikart_builder.{name}", 50_000)
-    base = tiny_checkpoint(vocab_size=2000, tie_word_embeddings=True)
+    base = tiny_checkpoint(vocab_size=2000, tie_word_embeddings=tied)
     (model := AutoModelForCausalLM.from_pretrained(base, dtype=dtype)).save_pretrained(
         tmp_path / "m"
     )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 from google.protobuf.message import DecodeError
 
+from clikart_builder.graph.weights import Rows
 from clikart_builder.meter import advance
 from clikart_builder.model_files import refuse_lfs_pointer
 from clikart_plugins.errors import ClikartError
@@ -64,8 +65,9 @@ def write_model(model: ir.Model, path: Path) -> Path:
 def write_models(models: Sequence[ir.Model], paths: Sequence[Path], shared: str) -> None:
     """Into one folder. A large weight that several have is written once, in the file `shared`."""
     paths[0].parent.mkdir(parents=True, exist_ok=True)
-    uses = Counter(id(tensor) for model in models for tensor in _large(model).values())
-    tensors = [t for model in models for t in _large(model).values() if uses[id(t)] > 1]
+    wholes = [{id(t): t for t in map(_whole, _large(model).values())} for model in models]
+    uses = Counter(key for own in wholes for key in own)
+    tensors = [tensor for own in wholes for key, tensor in own.items() if uses[key] > 1]
     written = _write_weights(tensors, paths[0].with_name(shared)) if tensors else {}
     for model, path in zip(models, paths, strict=True):
         _write(model, path, written)
@@ -82,15 +84,20 @@ def _large(model: ir.Model) -> dict[ir.Value, ir.TensorProtocol]:
     return {v: t for v in values if (t := v.const_value) is not None and t.nbytes > 1024}
 
 
+def _whole(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return tensor.whole if isinstance(tensor, Rows) else tensor
+
+
 def _write(model: ir.Model, path: Path, written: _Places) -> None:
     large = _large(model)
-    own = [tensor for tensor in large.values() if id(tensor) not in written]
+    own = [tensor for tensor in map(_whole, large.values()) if id(tensor) not in written]
     places = written | _write_weights(own, path.with_name(f"{path.name}.data"))
     try:
         for value, tensor in large.items():
-            place, shape = places[id(tensor)], ir.Shape(tensor.shape.numpy())
+            (file, offset), shape = places[id(_whole(tensor))], ir.Shape(tensor.shape.numpy())
+            offset += tensor.offset if isinstance(tensor, Rows) else 0
             value.const_value = ir.ExternalTensor(
-                *place, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
+                file, offset, tensor.nbytes, tensor.dtype, shape=shape, name=str(value.name)
             )
         ir.save(model, path, format="protobuf")
     finally:

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from clikart_builder.graph.edit import FLOAT, attribute, constant, op, operand, replace, tidy
 from clikart_builder.graph.quantized import Dequantized
-from clikart_builder.graph.weights import BLOCK, Retyped, Transposed
+from clikart_builder.graph.weights import BLOCK, Retyped, Rows, Transposed
 
 _SMALL = 1 << 12
 """Values. Smaller weights are not worth a node."""
@@ -22,7 +22,7 @@ def widened_in_graph(model: ir.Model) -> ir.Model:
         if isinstance(tensor, Retyped) and tensor.nbytes > max(tensor.stored.nbytes, 4 * _SMALL):
             stored = constant(tensor.stored)
             stored.name = value.name
-            _convert_at_readers(value, stored, [tensor.dtype], flipped=False, block=WRITTEN_BLOCK)
+            _convert_at_readers(value, stored, [tensor.dtype], flipped=False, written=True)
     return tidy(model)
 
 
@@ -46,11 +46,11 @@ def convert_in_graph(model: ir.Model) -> None:
             if node.op_type == "Cast" and attribute(node, "to") == value.dtype:
                 replace(node.outputs[0], value)
         if types or flipped:
-            _convert_at_readers(value, constant(tensor), types, flipped=flipped, block=BLOCK)
+            _convert_at_readers(value, constant(tensor), types, flipped=flipped, written=False)
 
 
 def _convert_at_readers(
-    value: ir.Value, stored: ir.Value, types: list[ir.DataType], *, flipped: bool, block: int
+    value: ir.Value, stored: ir.Value, types: list[ir.DataType], *, flipped: bool, written: bool
 ) -> None:
     """`value` is `stored`, cast to each of `types` in turn, and transposed if `flipped`."""
 
@@ -79,7 +79,7 @@ def _convert_at_readers(
                 product = partial(op.FusedMatMul, transB=int(by_row), domain="com.microsoft")
             parts = [
                 product(operand(node, 0), cast(part))
-                for part in _blocks(stored, 0 if by_row else 1, block)
+                for part in _blocks(stored, 0 if by_row else 1, written)
             ]
             new = op.Concat(*parts, axis=-1) if parts[1:] else parts[0]
         else:
@@ -89,9 +89,15 @@ def _convert_at_readers(
         replace(result, new)
 
 
-def _blocks(matrix: ir.Value, axis: int, block: int) -> list[ir.Value]:
+def _blocks(matrix: ir.Value, axis: int, written: bool) -> list[ir.Value]:
     assert matrix.shape is not None
-    sizes = matrix.shape.numpy()
+    sizes, block = matrix.shape.numpy(), WRITTEN_BLOCK if written else BLOCK
     if (step := max(1, block // sizes[1 - axis])) >= sizes[axis]:
         return [matrix]
-    return [op.Slice(matrix, [at], [at + step], [axis]) for at in range(0, sizes[axis], step)]
+    starts, tensor = range(0, sizes[axis], step), matrix.const_value
+    # To fold a Slice when it loads a graph, onnxruntime would copy the whole matrix for each.
+    if written and tensor is not None and axis == 0:
+        return [constant(Rows(tensor, at, at + step)) for at in starts]
+    if written and isinstance(tensor, Transposed):
+        return [constant(Transposed(Rows(tensor.stored, at, at + step))) for at in starts]
+    return [op.Slice(matrix, [at], [at + step], [axis]) for at in starts]

@@ -23,6 +23,19 @@ class Retyped(ir.LazyTensor):
         )
 
 
+class Rows(ir.LazyTensor):
+    """The rows `start:stop` of the matrix `whole`. In a file they share its bytes."""
+
+    def __init__(self, whole: ir.TensorProtocol, start: int, stop: int) -> None:
+        rows, columns = whole.shape.numpy()
+        self.whole, self.offset = whole, start * whole.nbytes // rows
+        super().__init__(
+            lambda: ir.Tensor(whole.numpy()[start:stop], whole.dtype),
+            whole.dtype,
+            ir.Shape([min(stop, rows) - start, columns]),
+        )
+
+
 class Transposed(ir.LazyTensor):
     """The matrix `stored` with its axes swapped, each time it is read."""
 
