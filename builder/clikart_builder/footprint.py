@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
+from clikart_builder.graph.readers import tied_weights
 from clikart_builder.layouts.analysis import Analysis
 from clikart_builder.options import BuildOptions
 from clikart_builder.sources.find import Source
@@ -31,6 +32,8 @@ class Footprint:
     layers: int
     stored: int
     """The bytes of the source's files."""
+    tied: int
+    """The values that an embedding shares with the head, which plans hold twice."""
 
     def describe(self, options: BuildOptions, backends: list[str]) -> str:
         whole = any(_is_whole(backend, options) for backend in backends if backend != host.CPU)
@@ -70,9 +73,10 @@ class Footprint:
         width = self.stored / max(self.values, 1)
         if backend != host.CPU and width > 1.9:  # Below that it is quantized, and keeps its size.
             width = 4 if options.dtype == "float32" else 2
+        again = 0 if backend == host.CPU else self.tied * (4 if options.dtype == "float32" else 2)
         if options.quantize:
-            return self._quantized(options) + width * self.vocabulary
-        return width * self.values
+            return self._quantized(options) + width * self.vocabulary + again
+        return width * self.values + again
 
     def _quantized(self, options: BuildOptions) -> float:
         return _BYTES_PER_VALUE.get(options.quantize or "", 0) * (self.values - self.vocabulary)
@@ -83,7 +87,9 @@ class Footprint:
         if _is_whole(backend, options):
             return size
         each = 4 if options.dtype == "float32" else 2
-        return each * self.largest + max(0, size - each * self.vocabulary) / max(self.layers, 1)
+        return each * self.largest + max(0, size - each * (self.vocabulary + self.tied)) / max(
+            self.layers, 1
+        )
 
 
 def footprint_of(model: Source | Analysis) -> Footprint:
@@ -93,13 +99,17 @@ def footprint_of(model: Source | Analysis) -> Footprint:
         sizes = [math.prod(weight.shape) for weight in set(model.checkpoint.weights.values())]
         config = model.checkpoint.model.config.get_text_config()
         layers, files = getattr(config, "num_hidden_layers", 1), model.checkpoint.files
+        tied = sum(math.prod(w.shape) for w in model.checkpoint.weights.values()) - sum(sizes)
     else:
         tensors = (value.const_value for value in model.decoder.model.graph.initializers.values())
         sizes = [tensor.size for tensor in tensors if tensor is not None]
         layers, files = len(model.layers), model.decoder.files
+        tied = sum(tensor.size for tensor in tied_weights(model.model.graph))
     stored = sum(file.stat().st_size for file in files)
     largest = max(sizes, default=0)
-    return Footprint(sum(sizes), largest, largest * min(sizes.count(largest), 2), layers, stored)
+    return Footprint(
+        sum(sizes), largest, largest * min(sizes.count(largest), 2), layers, stored, tied
+    )
 
 
 def _is_whole(backend: str, options: BuildOptions) -> bool:

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from clikart_builder import meter
 from clikart_builder.graph.quantized import Dequantized
+from clikart_builder.graph.readers import tied_weights
 from clikart_builder.layouts.analysis import Analysis
 from clikart_plugins.state import state_bytes
 from clikart_trt.bundle.manifest import values_per_token
@@ -65,6 +66,7 @@ class Progress:
         encoder = analysis.decoder.encoder
         models = [analysis.model, *([encoder.model] if encoder else [])]
         tensors = [v.const_value for model in models for v in model.graph.initializers.values()]
+        tensors += tied_weights(analysis.model.graph)
         on_gpu = sum(_engine_bytes(tensor, dtype) for tensor in tensors if tensor is not None)
         on_gpu += sum(op.weight_bytes for op in analysis.ops)
         per_token = 2 * values_per_token(analysis.layout, signature, analysis.ops)

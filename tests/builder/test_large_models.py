@@ -1,5 +1,6 @@
 """What keeps a build's memory and disk small, at sizes where the limits are lowered to match."""
 
+import re
 import shutil
 import tracemalloc
 from collections import namedtuple
@@ -11,9 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from clikart_builder import build
+from clikart_builder.footprint import footprint_of
 from clikart_builder.graph.edit import FLOAT, constant, derived, op
 from clikart_builder.graph.evaluate import Evaluator
 from clikart_builder.graph.weights import Retyped, Transposed
+from clikart_builder.options import BuildOptions
+from clikart_builder.sources.find import resolve
 from clikart_builder.verification import verify
 from clikart_trt import ClikartError, Runtime
 from tests.support.models import TINY_KV, tiny_checkpoint
@@ -94,6 +98,15 @@ def test_a_disk_that_is_too_small_stops_the_build_before_the_export(tmp_path, mo
         build(tiny_checkpoint(), tmp_path / "bundle", **CPU)
     assert "of memory and" in capsys.readouterr().err
     assert not (tmp_path / "bundle").exists()
+
+
+def test_the_estimates_count_a_tied_embedding_once_for_each_plan(tmp_path, capsys):
+    base = tiny_checkpoint(vocab_size=2000, tie_word_embeddings=True)
+    values = AutoModelForCausalLM.from_pretrained(base).num_parameters() + 2000 * 128
+    build(base, tmp_path / "bundle", verify=False, **CPU)
+    said = re.search(r"a GPU needs (\S+) MB", capsys.readouterr().err)
+    assert float(said[1]) == pytest.approx(2 * values / 1e6, abs=0.06)
+    assert footprint_of(resolve(base)).disk(BuildOptions(), ["tensorrt"]) == 2 * 2 * values
 
 
 def test_a_log_shows_how_far_each_long_stage_is(tmp_path, monkeypatch, capsys):

@@ -65,5 +65,14 @@ def expert_readers(graph: ir.Graph) -> Iterator[Reader]:
         yield Reader(node, operand(gather, 0), inputs_first)
 
 
+def tied_weights(graph: ir.Graph) -> list[ir.TensorProtocol]:
+    """Embeddings that are also a head. The first plan and the last each hold them."""
+    found = list(readers(graph))
+    looked_up, multiplied = (
+        {r.value for r in found if r.is_lookup is kind} for kind in (True, False)
+    )
+    return [value.const_value for value in looked_up & multiplied if value.const_value is not None]
+
+
 def quantized_weights(model: ir.Model) -> list[Quantized]:
     return [weight for reader in readers(model.graph) if (weight := reader.quantized)]
