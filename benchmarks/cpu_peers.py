@@ -8,6 +8,7 @@ FOLDER keeps the exports and the bundles for the next run.
 
 import argparse
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -118,7 +119,10 @@ def llama_cpp(file: Path, batch: int, length: int) -> Iterator[Contender]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--port {port} -np {batch} -c {batch * length} -t {torch.get_num_threads()} -cram 0"
-    server = subprocess.Popen(["llama-server", "-m", file, "--log-disable", *flags.split()])
+    # The setting that clikart_trt makes for torch would slow llama.cpp's threads.
+    usual = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    command = ["llama-server", "-m", file, "--log-disable", *flags.split()]
+    server = subprocess.Popen(command, env=usual)
 
     def ask(path: str, **body: Any) -> Any:
         with closing(HTTPConnection("127.0.0.1", port)) as connection:
@@ -174,16 +178,18 @@ def main() -> None:
 
     from pydoc_data.topics import topics
 
-    text = AutoTokenizer.from_pretrained(args.model).encode(" ".join(topics.values()))
+    text = AutoTokenizer.from_pretrained(args.model).encode(
+        " ".join(topics.values()), verbose=False
+    )
     starts, length = np.random.default_rng(0), args.prompt + args.new
     kv = KVSpecOptions(batch=max(args.batch), past_len_opt=args.prompt, past_len_max=length)
     print("| Export | Batch | Runner | Output tokens/s | Ours is faster by | genai agrees |")
     print("|---|--:|---|--:|--:|--:|")
     for precision in args.precision:
         export, bundle, *gguf = prepare(args.model, args.folder, precision, kv)
+        contenders = {"clikart-trt": ours(bundle)}
         judge = load_genai(export, torch.get_num_threads())
-        contenders = {
-            "clikart-trt": ours(bundle),
+        contenders |= {
             "genai, all cores": with_genai(judge),
             "genai, its default": with_genai(load_genai(export, None)),
         }

@@ -45,7 +45,8 @@ class CpuAttention:
             pages = host.kvcache_start if host.slot_ids is None else host.slot_ids[:, None]
             arrays = starts, totals, 0 * totals if offsets is None else offsets, pages
             sequences = cpu_loops.Sequences(*(np.ascontiguousarray(a, np.int32) for a in arrays))
-            pairs = (starts[1:] - starts[:-1]).astype(np.int64) @ totals
+            new = (starts[1:] - starts[:-1]).astype(np.int64)
+            pairs = new @ np.maximum(totals - new // 2, totals // 2)  # A prompt sees half its own.
             self._steps[group] = sequences, int(pairs), int(totals.sum())
             self._tokens = int(starts[-1])
 
