@@ -51,7 +51,7 @@ def prefetch(typing: Any, address: Any) -> Any:
         pointer, number = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(call, [builder.inttoptr(arguments[0], pointer), *map(number, (0, 3, 1))])
+        builder.call(call, [builder.inttoptr(arguments[0], pointer), *map(number, (0, 2, 1))])
 
     return numba.void(address), emit
 

@@ -7,7 +7,7 @@ import numpy as np
 from clikart_plugins.loops import compiled, inlined, pasted, prefetch
 
 F32 = np.float32
-AHEAD = 16
+AHEAD = 32
 """Keys. Pages lie anywhere, so the processor cannot tell by itself which come next."""
 QUERIES = 24
 """They meet four keys at a time, and all stay in the first-level cache."""
