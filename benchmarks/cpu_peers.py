@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import clikart_trt  # noqa: F401  # before torch, as in the command line: see its __init__
@@ -175,8 +176,8 @@ def main() -> None:
     parser.add_argument("--new", type=int, default=64)
     parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
-
-    from pydoc_data.topics import topics
+    if max(args.batch) > 32:
+        parser.error("onnxruntime-genai takes batches of up to 32")
 
     text = AutoTokenizer.from_pretrained(args.model).encode(
         " ".join(topics.values()), verbose=False
