@@ -252,11 +252,13 @@ def attend(part, parts, layer, step, q, k, v, angles, out):
     if len(k):
         append(part, parts, layer, step, k, v, angles)
     tokens, tile = max(1, QUERIES // layer.group), 0
+    # A page's heads lie side by side, and are read faster in one go.
+    together = layer.kv_heads if len(step.totals) >= parts else 1
     for b in range(len(step.totals)):
         end = np.int64(step.starts[b + 1])
         for head in range(layer.kv_heads):
             for start in range(step.starts[b], end, tokens):
-                if tile % parts == part:
+                if tile // together % parts == part:
                     _attend_tile(
                         layer, step, b, head, start, min(start + tokens, end), q, angles, out
                     )
