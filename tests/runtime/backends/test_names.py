@@ -11,7 +11,7 @@ from importlib import import_module
 
 import pytest
 
-from clikart_builder.targets import plans as engines
+from clikart_builder.targets import plan as engines
 from clikart_plugins.ops import AttentionParams
 from clikart_plugins.tensorrt import plugin
 from clikart_trt.backends import host
