@@ -1,7 +1,5 @@
 """The `clikart-trt` command. Commands import what they need when they run, so help is instant."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -49,7 +47,6 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A refusal is one message on standard error, and status 1."""
-    atexit.register(gc.freeze)  # or the exit walks every object of torch and transformers
     try:
         app(args=arguments, prog_name="clikart-trt")
     except (ClikartError, OSError) as error:

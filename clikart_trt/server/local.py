@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import signal
 import socket
 import sys
@@ -17,7 +16,7 @@ from clikart_plugins.errors import ClikartError
 from clikart_trt.server.app import create_app
 from clikart_trt.server.connections import GRACE_SECONDS, GuardedServer
 from clikart_trt.server.options import ServerOptions
-from clikart_trt.server.service import Service
+from clikart_trt.server.service import Service, freeze_loaded_objects
 
 if TYPE_CHECKING:
     from clikart_trt.runtime import Runtime
@@ -63,10 +62,7 @@ def serve(
     sys.setswitchinterval(0.0005)
     service = Service(runtime, options)
     server = create_server(service, options)
-    # Streaming makes objects fast enough to bring on full collections, and each would stall every
-    # request while it walks those of torch and transformers.
-    gc.collect()
-    gc.freeze()
+    freeze_loaded_objects()
     with listen(options) as listener:
         # After draining, uvicorn raises the signal again. A clean stop should exit with status 0.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -7,7 +7,6 @@ Ray does the routing, the health checks and the restarts.
 
 from __future__ import annotations
 
-import gc
 import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -64,11 +63,10 @@ class Replica:
         self, bundle: str, options: ServerOptions, load_options: dict[str, Any]
     ) -> None:
         from clikart_trt.runtime import Runtime
-        from clikart_trt.server.service import Service
+        from clikart_trt.server.service import Service, freeze_loaded_objects
 
         self._service = Service(Runtime.load(bundle, **load_options), options)
-        gc.collect()
-        gc.freeze()  # as in `local.serve`
+        freeze_loaded_objects()
         await self._service.engine.__aenter__()
 
     async def describe(self, route: Route) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
+import gc
 import time
 from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -209,3 +211,11 @@ def _default_name(runtime: Runtime) -> str:
         return "model"
     source = runtime.bundle.manifest.source
     return runtime.bundle.path.name if Path(source).is_absolute() else source
+
+
+def freeze_loaded_objects() -> None:
+    """Streaming makes objects fast enough to bring on full collections, and each would stall every
+    request while it walks those of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report themselves as leaked

@@ -165,6 +165,7 @@ def test_the_command_serves_and_sigterm_drains():
             assert len(events) == 32 * 250 + 2
             assert events[-2] == "data: [DONE]"
             assert server.wait(60) == 0
+            assert "leaked" not in server.stderr.read()
         finally:
             server.kill()
 
