@@ -1,7 +1,10 @@
 """The `clikart-trt` command. Commands import what they need when they run, so help is instant."""
 
+import atexit
+import os
 import sys
 from collections.abc import Sequence
+from threading import Event
 from typing import Annotated
 
 import typer
@@ -47,8 +50,23 @@ def _root(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. A refusal is one message on standard error, and status 1."""
+    succeeded = Event()
+    if arguments is None:  # The process is ours. Registered first, this runs last.
+        atexit.register(_exit_at_once, succeeded)
     try:
         app(args=arguments, prog_name="clikart-trt")
     except (ClikartError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
+    except SystemExit as ending:
+        if not ending.code:
+            succeeded.set()
+        raise
+
+
+def _exit_at_once(succeeded: Event) -> None:
+    """After a success, skips the 1.5 s in which Python takes torch and transformers apart."""
+    if succeeded.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
