@@ -53,11 +53,14 @@ def call(work: Callable[[], object]) -> tuple[str, str]:
 def time_commands(table: Table, model: str, flags: list[str], bundle: str) -> None:
     ids = ",".join(map(str, PROMPT))
     other = ["build", model, "-o", f"{bundle}-2", *flags, "--past-len=1000"]
+    ranges = {
+        "build for another past": other,
+        "build for another batch too": [*other, "--batch=32"],
+    }
     for name, arguments in {
         "--help": ["--help"],
         "build, with the export": ["build", model, "-o", bundle, *flags],
-        "build for another past": other,
-        "build for another batch too": [*other, "--batch=32"],
+        **({} if any(flag.startswith(("--past-len", "--batch")) for flag in flags) else ranges),
         "inspect MODEL": ["inspect", model],
         "inspect BUNDLE": ["inspect", bundle],
         "generate, to the first token": ["generate", bundle, "--token-ids", ids, "--max-tokens=1"],
